@@ -7,9 +7,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "../tools/crew.h"
-#include "harness.h"
-#include "harness/perceptron.h"
+#include "bench/harness/harness.h"
+#include "bench/harness/perceptron.h"
+#include "tools/common/workers.h"
 
 enum { WIDTH = 1000, DATASETS = 100, ROWS = 200, TRAINING_ROWS = 2048 };
 enum { KEY_EPOCHS = 0x100 };

@@ -4,8 +4,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "../tools/cli.h"
-#include "harness.h"
+#include "bench/harness/harness.h"
+#include "tools/common/cli.h"
 
 enum { PROCESSES = 100, MEM_ROUNDS = 9, TOP_ROUNDS = 61, MESSAGE_BYTES = 64, BURST = 1000 };
 #define WINDOW_SECONDS 0.1

@@ -41,8 +41,8 @@ BENCHMARKS = {
     "weights": Entry(python("weights"), 90, 60),
     "starting": Entry(python("starting"), 360, 80),
     "files": Entry(python("files"), 360, 160),
-    "channel": Entry(["bench/channel"], 480),
-    "dict": Entry(["bench/dict"], 90),
+    "channel": Entry(["bench/channels/messages"], 480),
+    "dict": Entry(["bench/channels/dict"], 90),
     "python": Entry([sys.executable, str(FOLDER / "python/run.py")], 480),
     "observe": Entry(["bench/observe"], 60),
 }

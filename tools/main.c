@@ -1,7 +1,7 @@
 #include <string.h>
 
-#include "cli.h"
-#include "verbs.h"
+#include "tools/common/cli.h"
+#include "tools/verbs/verbs.h"
 
 static const struct verb {
     const char *name;

@@ -8,7 +8,7 @@
 #ifdef __cplusplus
 extern "C" {
 #else
-#include "../harness.h"
+#include "bench/harness/harness.h"
 #endif
 
 struct route {

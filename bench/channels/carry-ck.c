@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 
 #include "carrier.h"
-#include "crew.h"
+#include "workers.h"
 
 struct slots {
     ck_ring_t ring;

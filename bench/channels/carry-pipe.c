@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "carrier.h"
-#include "crew.h"
+#include "workers.h"
 
 struct pipes {
     unsigned count, turn;

@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "channel-parts/crew.h"
-#include "channel-parts/store.h"
 #include "core/util.h"
+#include "store.h"
+#include "workers.h"
 
 enum { KEY_SIZE = 12 };
 
@@ -109,7 +109,7 @@ int main(int argc, char **argv)
 {
     struct plan plan = plan_parse("dict",
                                   "Time the dict beside its peers.\v"
-                                  "Example:\n  bench/dict --only '^8 get'",
+                                  "Example:\n  bench/channels/dict --only '^8 get'",
                                   argc, argv);
     static const size_t shapes[][2] = {
         {16, 8}, {1000, 64}, {300000, 64}, {1000, 4096}, {16, 1 << 20}};

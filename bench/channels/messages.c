@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "channel-parts/carrier.h"
-#include "channel-parts/crew.h"
+#include "carrier.h"
 #include "core/util.h"
+#include "workers.h"
 
 enum measure { THROUGHPUT, LATENCY, ROUND_TRIP };
 
@@ -284,7 +284,7 @@ int main(int argc, char **argv)
 {
     struct plan plan = plan_parse("channel",
                                   "Time the ring and the queue beside their peers.\v"
-                                  "Example:\n  bench/channel --only '^ring, 64 B'",
+                                  "Example:\n  bench/channels/messages --only '^ring, 64 B'",
                                   argc, argv);
     for (size_t i = 0; i < TSM_COUNT(scenarios); i++)
         run(&plan, scenarios[i]);

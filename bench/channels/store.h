@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "../harness.h"
+#include "bench/harness/harness.h"
 
 struct shelter {
     char path[64]; /* A free name in /dev/shm. It, and the same with "-lock", are removed after. */

@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "workers.h"
 
 #include <regex.h>
 #include <signal.h>
@@ -7,8 +7,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "../../tools/cli.h"
-#include "../harness.h"
+#include "bench/harness/harness.h"
+#include "tools/common/cli.h"
 
 void *crew_share(size_t size)
 {

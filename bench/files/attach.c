@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "../harness.h"
+#include "bench/harness/harness.h"
 #include "core/util.h"
 #include "tenshm.h"
 

@@ -1,4 +1,4 @@
-#include "../harness.h"
+#include "harness.h"
 
 #include <jansson.h>
 #include <math.h>
@@ -6,8 +6,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "../../tools/proc.h"
 #include "tenshm.h"
+#include "tools/common/proc.h"
 
 #define ROW_FORMAT "%-30s %-24s %-24s %14s %s\n"
 

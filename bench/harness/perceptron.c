@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../harness.h"
+#include "harness.h"
 
 struct perceptron_shape perceptron_parse_shape(char *text)
 {

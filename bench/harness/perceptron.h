@@ -1,7 +1,7 @@
 /* Random multilayer perceptrons with ReLU between their layers, and their outputs in float64. */
 #pragma once
 
-#include "../../tools/crew.h"
+#include "tools/common/workers.h"
 
 enum { PERCEPTRON_MAX_LAYERS = 16, PERCEPTRON_MAX_WIDTH = 262144 };
 

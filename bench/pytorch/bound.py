@@ -4,8 +4,8 @@ from collections.abc import Generator
 from typing import Any
 
 import torch
-from harness.crew import Crew
 from harness.machine import gpu_mib
+from harness.workers import Crew
 
 import tenshm.torch
 from pytorch import report

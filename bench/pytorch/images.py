@@ -8,8 +8,8 @@ from typing import Any
 import harness
 import timm
 import torch
-from harness.crew import Crew
 from harness.machine import gpu_mib, host_mib
+from harness.workers import Crew
 
 import tenshm.torch
 from pytorch import SECONDS, report

@@ -11,8 +11,8 @@ from typing import Any
 
 import harness
 from harness import fashion
-from harness.crew import Crew
 from harness.machine import gpu_mib, host_mib
+from harness.workers import Crew
 
 import tenshm
 from pytorch import report

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 from harness import perceptron
-from harness.crew import FORK
 from harness.perceptron import Floats
+from harness.workers import FORK
 from numpy.typing import NDArray
 
 from serving.crowd import Call, Case, Connect, Job

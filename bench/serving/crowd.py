@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import harness
 import numpy as np
 from harness import perceptron
-from harness.crew import Crew
 from harness.perceptron import Floats
+from harness.workers import Crew
 from numpy.random import default_rng
 
 WARM_UP_SECONDS = 0.2

@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "../../tools/keeper-pid.h"
-#include "../harness/perceptron.h"
+#include "bench/harness/perceptron.h"
+#include "tools/common/keeper-pid.h"
 
 enum { KEY_SECONDS = 0x100, KEY_SHAPE, KEY_ROWS, KEY_RANGE, KEY_IDLE, KEY_READS, KEY_LAUNCHED };
 #define WARM_UP_SECONDS 0.2

@@ -1,8 +1,8 @@
 /* What passes between dense.c and its workers. */
 #pragma once
 
-#include "../../tools/crew.h"
-#include "../harness.h"
+#include "bench/harness/harness.h"
+#include "tools/common/workers.h"
 
 #define NOTE_ROWS "rows"         /* The plan's notes: the rows in a request, */
 #define NOTE_BY_RANGE "by range" /* and "1" if the server is to read them from the plan. */

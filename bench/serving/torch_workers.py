@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from harness import perceptron
-from harness.crew import FORK
 from harness.perceptron import Floats
+from harness.workers import FORK
 
 from serving.crowd import Call, Connect, Job
 

@@ -8,7 +8,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "../harness/perceptron.h"
+#include "bench/harness/perceptron.h"
 
 enum { KEY_MEGABYTES = 0x100, KEY_STRINGS, KEY_GPU, KEY_ROOM };
 /* Above what a context with cuBLAS takes, on either side. */

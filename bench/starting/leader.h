@@ -1,8 +1,8 @@
 /* What the two sides of the fork-versus-spawn benchmark share. */
 #pragma once
 
-#include "../../tools/cli.h"
-#include "../harness.h"
+#include "bench/harness/harness.h"
+#include "tools/common/cli.h"
 
 /* How a worker comes by its data, or by its GPU. */
 enum access { INHERITED, COPIED, ATTACHED, OWN_CONTEXT, SERVED };

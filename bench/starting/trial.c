@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "../../tools/nvml.h"
-#include "../../tools/proc.h"
 #include "leader.h"
+#include "tools/common/nvml.h"
+#include "tools/common/proc.h"
 
 enum { MAX_ROUNDS = 15, PATIENCE_MS = 180000 };
 #define ROUNDS_SECONDS 0.3

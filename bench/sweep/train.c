@@ -1,6 +1,6 @@
 /* train DATASET DEVICE WIDTH BATCH RATE...: trains until it is killed, and prints the metrics. */
-#include "../../tools/cli.h"
-#include "../harness.h"
+#include "bench/harness/harness.h"
+#include "tools/common/cli.h"
 
 enum { FIRST_RATE = 5, MOST_TRIALS = 1000 };
 

@@ -1,8 +1,8 @@
 /* publish SHAPE DEVICE ROUNDS: times publishing and refreshing weights, and prints JSON lines. */
 #include <string.h>
 
-#include "../harness.h"
-#include "../harness/perceptron.h"
+#include "bench/harness/harness.h"
+#include "bench/harness/perceptron.h"
 
 enum { MOST_ROUNDS = 10000 };
 

@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "cuda/parts.h"
+#include "cuda/functions.h"
 
 enum { MAX_DEVICES = 64 };
 

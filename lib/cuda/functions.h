@@ -1,8 +1,8 @@
 /* The CUDA module's functions, as module.c lists them. struct tsm_cuda describes each. */
 #pragma once
 
-#include "cuda/cuda_module.h"
 #include "cuda/driver.h"
+#include "cuda/module.h"
 
 int tsm_cuda_inspect(int device, struct tenshm_device_info *info);
 int tsm_cuda_identify(int device, struct tsm_uuid *uuid);

@@ -1,6 +1,6 @@
 // Gathering rows by index, from device memory or straight from pinned host memory.
 #include "cuda/elements.cuh"
-#include "cuda/kernels.h"
+#include "cuda/gather-kernels.h"
 
 struct Gather : tsm_gather_arguments {
     const int64_t *indices;

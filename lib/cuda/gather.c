@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "core/util.h"
-#include "cuda/kernels.h"
-#include "cuda/parts.h"
+#include "cuda/functions.h"
+#include "cuda/gather-kernels.h"
 
-TSM_EMBED_KERNELS(gather_kernels, "lib/cuda/kernels.fatbin");
+TSM_EMBED_KERNELS(gather_kernels, "lib/cuda/gather-kernels.fatbin");
 
 enum { MAX_BLOCKS = 1 << 16 };
 

@@ -1,11 +1,11 @@
 /* The CUDA module's table, and the entries that are little more than a driver call. */
-#include "core/module.h"
+#include "core/os/module.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 
 #include "core/util.h"
-#include "cuda/parts.h"
+#include "cuda/functions.h"
 
 static int memory_used(uint64_t *bytes)
 {

@@ -9,8 +9,8 @@
 
 #include "core/error.h"
 #include "core/fault.h"
-#include "core/wait.h"
-#include "data/dataset.h"
+#include "core/os/wait.h"
+#include "data/dataset/dataset.h"
 
 enum { LAYOUT = 1 };
 
@@ -82,7 +82,7 @@ static uint64_t take_part(struct tenshm_weights *weights, struct tsm_name *name)
 {
     /* Relaxed: the number only has to differ from those of the parts that exist now. */
     uint64_t part =
-        atomic_fetch_add_explicit(&weights->header->last_ticket, 1, memory_order_relaxed);
+        atomic_fetch_add_explicit(&weights->header->last_member_id, 1, memory_order_relaxed);
     name_part(weights, part, name);
     return part & TSM_PART_MASK;
 }

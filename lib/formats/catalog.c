@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 
 void tsm_catalog_free(struct tsm_catalog *catalog)
 {

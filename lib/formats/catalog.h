@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/list.h"
-#include "formats/input.h"
+#include "formats/input/input.h"
 
 #define TSM_LONE_ARRAY "data"
 

@@ -4,7 +4,7 @@
  */
 #include <byteswap.h>
 
-#include "core/parallel.h"
+#include "core/os/threads.h"
 #include "formats/catalog.h"
 
 /* Both are multiples of a saved file's LZ4 frames. */

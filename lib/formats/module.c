@@ -1,4 +1,4 @@
-#include "core/module.h"
+#include "core/os/module.h"
 #include "formats/formats.h"
 
 TSM_MODULE(struct tsm_formats) = {

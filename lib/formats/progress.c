@@ -1,11 +1,11 @@
-#include "formats/meter.h"
+#include "formats/progress.h"
 
 #include <poll.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
 
 #include "core/error.h"
-#include "core/parallel.h"
+#include "core/os/threads.h"
 #include "core/util.h"
 
 enum { REPORT_MILLISECONDS = 100 };

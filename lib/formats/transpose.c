@@ -5,7 +5,7 @@
  * of the columns tells more than two axes from two: they count up with the second axis fastest in
  * the source, and with the last fastest in the result.
  */
-#include "core/parallel.h"
+#include "core/os/threads.h"
 #include "formats/catalog.h"
 
 enum {

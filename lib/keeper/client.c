@@ -1,5 +1,5 @@
 /* Asking things of the keeper. */
-#include "core/keeper.h"
+#include "keeper/client.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -7,10 +7,10 @@
 #include <sys/socket.h>
 
 #include "core/error.h"
-#include "core/file.h"
-#include "core/post.h"
+#include "core/os/shm-file.h"
+#include "core/os/wait.h"
 #include "core/util.h"
-#include "core/wait.h"
+#include "keeper/socket.h"
 
 /* The keeper answers within microseconds, unless it is stopped or the machine is swamped. */
 #define ANSWER_TIMEOUT (10 * TSM_SECOND)

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 /* Start the keeper unless it runs. */
 int tsm_keeper_ensure(const char *space);

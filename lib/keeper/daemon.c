@@ -1,4 +1,4 @@
-/* The keeper's own process; see lib/core/keeper.h. The library starts it, and users never do. */
+/* The keeper's own process; see lib/keeper/client.h. The library starts it, and users never do. */
 #include <dirent.h>
 #include <poll.h>
 #include <stdio.h>
@@ -6,11 +6,11 @@
 #include <sys/resource.h>
 
 #include "core/error.h"
-#include "core/lock.h"
-#include "core/post.h"
-#include "core/reap.h"
+#include "core/lifetime/reap.h"
+#include "core/os/file-lock.h"
+#include "core/os/wait.h"
 #include "core/util.h"
-#include "core/wait.h"
+#include "keeper/socket.h"
 
 /* What is kept for one segment. */
 struct ward {

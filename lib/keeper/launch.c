@@ -7,12 +7,12 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "core/claim.h"
 #include "core/error.h"
-#include "core/keeper.h"
-#include "core/module.h"
-#include "core/post.h"
+#include "core/lifetime/singleton-lock.h"
+#include "core/os/module.h"
 #include "core/util.h"
+#include "keeper/client.h"
+#include "keeper/socket.h"
 
 enum { STACK_SIZE = 256 * 1024 };
 

@@ -1,12 +1,12 @@
-#include "core/post.h"
+#include "keeper/socket.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "core/claim.h"
 #include "core/error.h"
+#include "core/lifetime/singleton-lock.h"
 #include "core/util.h"
 
 #define SOCKET_ROLE "post"

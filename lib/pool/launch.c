@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 
 #include "core/error.h"
-#include "core/module.h"
+#include "core/os/module.h"
 #include "core/util.h"
 #include "pool/protocol.h"
 

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "core/fork.h"
+#include "core/os/fork.h"
 #include "tenshm.h"
 
 /* Gives the supervisor's pid and the owner's end of the socket, with the plan already sent. */

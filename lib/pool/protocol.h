@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#include "core/wait.h"
+#include "core/os/wait.h"
 #include "tenshm.h"
 
 #define TSM_POOL_SOCKET "TENSHM_POOL_SOCKET" /* In a spawned supervisor's environment. */

@@ -1,7 +1,7 @@
 /* Forming a batch from the queue of requests. */
 #pragma once
 
-#include "serve/guests.h"
+#include "serve/connection.h"
 
 struct tsm_share {
     struct tsm_guest *guest;

@@ -8,8 +8,8 @@
 
 #include "core/error.h"
 #include "core/fault.h"
-#include "core/member.h"
-#include "data/dataset.h"
+#include "core/segment/member.h"
+#include "data/dataset/dataset.h"
 #include "serve/wire.h"
 
 #define STREAMING_BYTES (256 * 1024)

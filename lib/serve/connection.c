@@ -1,4 +1,4 @@
-#include "serve/guests.h"
+#include "serve/connection.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/member.h"
+#include "core/segment/member.h"
 
 enum {
     SMALLEST_REGION = 8192, /* Holds the most forms, a range, or a message. */

@@ -1,7 +1,7 @@
 /* The server's side of the seats: reading requests, owning the regions, and giving answers. */
 #pragma once
 
-#include "serve/sources.h"
+#include "serve/dataset-cache.h"
 #include "serve/wire.h"
 
 struct tsm_served_region {

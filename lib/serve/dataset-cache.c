@@ -1,7 +1,7 @@
-#include "serve/sources.h"
+#include "serve/dataset-cache.h"
 
 #include "core/error.h"
-#include "core/lock.h"
+#include "core/os/file-lock.h"
 
 /* Each takes a descriptor, of which a process often has only 1,024. */
 enum { MAX_IDLE_SOURCES = 256 };

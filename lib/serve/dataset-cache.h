@@ -1,7 +1,7 @@
 /* The datasets that a server has open, for requests that name a range of one. */
 #pragma once
 
-#include "data/dataset.h"
+#include "data/dataset/dataset.h"
 
 struct tsm_source {
     struct tsm_source *next;

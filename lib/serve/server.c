@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/member.h"
-#include "core/parallel.h"
-#include "core/reap.h"
+#include "core/lifetime/reap.h"
+#include "core/os/threads.h"
+#include "core/segment/member.h"
 
 TSM_DEFINE_CLEANUP(struct tenshm_server, tenshm_server_close)
 

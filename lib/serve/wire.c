@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "core/error.h"
-#include "core/member.h"
+#include "core/segment/member.h"
 #include "data/array.h"
 
 enum { ARRAY_ALIGNMENT = 128, SMALL_USES_TO_SHRINK = 64 };

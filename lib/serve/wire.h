@@ -10,9 +10,9 @@
 
 #include <stdalign.h>
 
-#include "core/segment.h"
+#include "core/os/wait.h"
+#include "core/segment/segment.h"
 #include "core/util.h"
-#include "core/wait.h"
 
 #define TSM_SERVER_LAYOUT 1
 #define TSM_MAX_ROWS ((uint64_t)1 << 40)

@@ -1,7 +1,7 @@
 /* The arithmetic of training, as PyTorch defines it, for host and device code alike. */
 #pragma once
 
-#include "dense/activation.h"
+#include "engines/dense/activation.h"
 #include "tenshm.h"
 
 /* ---- Random numbers ------------------------------------------------------------------------ */

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 enum { LABELS_AT_ONCE = 1 << 16 };
 

@@ -6,8 +6,8 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include "core/wait.h"
-#include "dense/train/trainer.h"
+#include "core/os/wait.h"
+#include "train/trainer.h"
 
 #define TRIAL_FILE "trial-%zu.safetensors"
 #define RESUME_FILE "resume.safetensors"

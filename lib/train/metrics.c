@@ -1,5 +1,5 @@
 /* The lines of JSON that go into the ring. */
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 /* Room for this many gives those who watch the ring time to see a small sweep's messages. */
 enum { LEAST_TRIALS = 128 };

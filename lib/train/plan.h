@@ -1,7 +1,7 @@
 /* A sweep as its module sees it, and the module's table. On a GPU, calls are inside its context. */
 #pragma once
 
-#include "dense/train/arithmetic.h"
+#include "train/arithmetic.h"
 
 /* Rows of every matrix start this many floats apart. What lies between them stays zero. */
 static inline uint32_t tsm_pitch(uint32_t width)

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 enum { MAX_NOTES = 16 };
 

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 #define DATA_KEY "data_checksum"
 #define INIT_KEY "init_checksum"

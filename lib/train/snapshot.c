@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/parallel.h"
-#include "dense/train/trainer.h"
+#include "core/os/threads.h"
+#include "train/trainer.h"
 
 #define RECORDS "trials"
 #define MAX_EPOCHS 1e15

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 enum { DEFAULT_BATCH = 64, PLANE_ALIGNMENT = 64 };
 

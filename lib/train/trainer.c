@@ -1,10 +1,10 @@
 /* Setting a sweep up, and taking it through its epochs a stretch at a time. */
-#include "dense/train/trainer.h"
+#include "train/trainer.h"
 
 #include <string.h>
 
-#include "core/wait.h"
-#include "dense/backend.h"
+#include "core/os/wait.h"
+#include "engines/dense/backend.h"
 
 /* How long the caller goes without control. A GPU idles briefly between stretches. */
 #define STRETCH_TIME (200 * TSM_MILLISECOND)

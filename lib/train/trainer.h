@@ -4,9 +4,9 @@
 #include <jansson.h>
 
 #include "core/error.h"
-#include "data/dataset.h"
-#include "dense/model.h"
-#include "dense/train/plan.h"
+#include "data/dataset/dataset.h"
+#include "engines/dense/model.h"
+#include "train/plan.h"
 
 /* The training or the test set. */
 struct tsm_split {

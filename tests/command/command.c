@@ -1,8 +1,8 @@
 /* The command's frame, and `tenshm run`. */
 #include <signal.h>
 
-#include "../tools/cli.h"
-#include "support/command.h"
+#include "tests/support/command.h"
+#include "tools/common/cli.h"
 
 static const char *const verbs[] = {"load", "publish", "serve", "eval", "run", "ls",  "info",
                                     "path", "dump",    "save",  "rm",   "gc",  "tail"};
@@ -112,7 +112,7 @@ static const int endings[] = {SIGINT, SIGTERM, SIGHUP, SIGKILL};
 
 START_TEST(nothing_outlives_run)
 {
-    struct process run = process_start("tenshm run -n 3 --restart tests/command stay");
+    struct process run = process_start("tenshm run -n 3 --restart tests/command/command stay");
     await_output(run.out, "up", 6);
     process_signal(run, endings[_i]);
     struct outcome outcome = process_finish(run);

@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include "support/fixtures.h"
-#include "support/observe.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/observe.h"
 
 static void assert_finds(const json_t *report, const char *name, const char *status,
                          const char *detail, const char *fix)

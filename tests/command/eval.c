@@ -2,7 +2,7 @@
 #include <math.h>
 #include <signal.h>
 
-#include "support/command.h"
+#include "tests/support/command.h"
 
 #define EVAL "tenshm eval model data --device cpu --activation relu "
 #define SERVE "tenshm serve model --device cpu --activation relu"

@@ -5,8 +5,8 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
-#include "../tools/mem.h"
-#include "support/observe.h"
+#include "tests/support/observe.h"
+#include "tools/mem/mem.h"
 
 enum { WORKERS = 3, DATA = 96, WRITTEN = 16, FRESH = 8 }; /* Sizes are in MiB. */
 
@@ -121,7 +121,7 @@ static _Noreturn void play(char **argv)
 static pid_t stage(const char *scene, unsigned processes)
 {
     char command[128];
-    snprintf(command, sizeof(command), "tests/mem %s", scene);
+    snprintf(command, sizeof(command), "tests/command/mem %s", scene);
     struct process process = process_start(command);
     await_output(process.out, "up", processes);
     return process.pid;
@@ -157,7 +157,7 @@ START_TEST(a_librarys_variables_are_not_heap)
 {
     char path[64], command[160];
     snprintf(path, sizeof(path), "tests/libcublas.so.%d", getpid());
-    ck_assert_int_eq(link("tests/mem", path), 0);
+    ck_assert_int_eq(link("tests/command/mem", path), 0);
     snprintf(command, sizeof(command), "%s variables", path);
     struct process process = process_start(command);
     await_output(process.out, "up", 1);
@@ -246,7 +246,7 @@ END_TEST
 
 START_TEST(a_command_is_shown_at_its_peak)
 {
-    json_t *report = json_of(0, "tenshm mem --json -- tests/mem peak");
+    json_t *report = json_of(0, "tenshm mem --json -- tests/command/mem peak");
     ASSERT_MIB(report, "total.parts.heap.pss_bytes", DATA);
     ck_assert_uint_eq(json_array_size(at(report, "processes")), 1);
 }
@@ -254,7 +254,7 @@ END_TEST
 
 START_TEST(a_commands_orphans_are_followed)
 {
-    json_t *report = json_of(0, "tenshm mem --json -- sh -c '(tests/mem peak &) | cat'");
+    json_t *report = json_of(0, "tenshm mem --json -- sh -c '(tests/command/mem peak &) | cat'");
     ASSERT_MIB(report, "total.parts.heap.pss_bytes", DATA);
 }
 END_TEST
@@ -268,7 +268,8 @@ END_TEST
 
 START_TEST(a_signal_is_passed_on_and_the_report_follows)
 {
-    struct process mem = process_start("tenshm mem -- sh -c 'sleep 0.5; exec tests/mem idle'");
+    struct process mem =
+        process_start("tenshm mem -- sh -c 'sleep 0.5; exec tests/command/mem idle'");
     await_output(mem.out, "up", 1);
     process_signal(mem, SIGINT);
     struct outcome outcome = process_finish(mem);
@@ -305,7 +306,7 @@ START_TEST(with_no_operand_it_shows_the_users_processes)
 {
     stage("a-name-to-find", 1);
     ck_assert(entry_with(at(json_of(0, "tenshm mem --json"), "processes"), "command",
-                         "tests/mem a-name-to-find"));
+                         "tests/command/mem a-name-to-find"));
 }
 END_TEST
 

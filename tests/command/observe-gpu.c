@@ -1,5 +1,5 @@
 /* mem and doctor on a GPU. This program is also the workers that they look at. */
-#include "support/observe.h"
+#include "tests/support/observe.h"
 
 static _Noreturn void use_gpu(bool then_fork)
 {
@@ -25,7 +25,7 @@ END_TEST
 
 START_TEST(gpu_memory_agrees_with_nvidia_smi)
 {
-    struct process worker = process_start("tests/observe-gpu work");
+    struct process worker = process_start("tests/command/observe-gpu work");
     await_output(worker.err, "up", 1);
     child_stop(worker.pid);
     json_t *report = json_of(0, "tenshm mem --json %d", worker.pid);
@@ -44,7 +44,7 @@ END_TEST
 START_TEST(contexts_and_eager_loading_are_blamed)
 {
     json_t *report = json_of(0, "env CUDA_MODULE_LOADING=EAGER tenshm mem --json -- "
-                                "tenshm run -n 2 tests/observe-gpu work");
+                                "tenshm run -n 2 tests/command/observe-gpu work");
     ck_assert(FINDING(report, "context_per_worker") && FINDING(report, "eager_loading"));
     ck_assert_double_gt(number_at(report, "since_first_gpu_call.parts.driver.rss_bytes"), 0);
 }
@@ -52,7 +52,7 @@ END_TEST
 
 START_TEST(children_forked_after_cuda_have_no_context)
 {
-    struct process parent = process_start("tests/observe-gpu fork");
+    struct process parent = process_start("tests/command/observe-gpu fork");
     await_output(parent.err, "up", 3);
     json_t *report = json_of(0, "tenshm mem --json %d", parent.pid);
     ck_assert_double_eq(number_at(report, "workers"), 2);

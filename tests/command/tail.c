@@ -1,6 +1,6 @@
 #include <signal.h>
 
-#include "support/command.h"
+#include "tests/support/command.h"
 
 static struct tenshm_ring *ring;
 

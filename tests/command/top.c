@@ -2,8 +2,8 @@
 #include <fcntl.h>
 #include <signal.h>
 
-#include "support/fixtures.h"
-#include "support/observe.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/observe.h"
 
 static json_t *watched(const char *name)
 {

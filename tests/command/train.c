@@ -1,8 +1,8 @@
 /* `tenshm train` and the demo's training, on the CPU. */
 #include <signal.h>
 
-#include "support/command.h"
-#include "support/sweep.h"
+#include "tests/support/command.h"
+#include "tests/support/sweep.h"
 
 #define TRAIN "tenshm train examples --device cpu --input-scale 1/255 --hidden 20,10 "
 #define ENDLESS TRAIN "--out out --json --epochs 1000000 "

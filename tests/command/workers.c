@@ -1,9 +1,9 @@
 /* What eval and the demo do when their server or their jobs go wrong. */
-#include "../tools/crew.h"
+#include "tools/common/workers.h"
 
 #include <signal.h>
 
-#include "support/support.h"
+#include "tests/support/support.h"
 
 enum { JOBS = 20000, CHOSEN_JOB = 77 };
 

@@ -2,9 +2,9 @@
 #include <fcntl.h>
 #include <string.h>
 
-#include "data/layout.h"
+#include "data/layout/layout.h"
 #include "formats/catalog.h"
-#include "formats/numpy.h"
+#include "formats/readers/npy-header.h"
 #include "targets.h"
 
 /* In the current folder, beside the shards that an index can name. */

@@ -1,7 +1,7 @@
 /* A safetensors header, as a dataset's description and as a dense model. */
-#include "data/dataset.h"
-#include "dense/model.h"
-#include "formats/header.h"
+#include "data/dataset/dataset.h"
+#include "engines/dense/model.h"
+#include "formats/readers/safetensors-header.h"
 #include "targets.h"
 
 static void expect_inside(const struct tsm_layout *layout, uint64_t start, uint64_t size)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1] / "formats"))
+sys.path.append(str(Path(__file__).parents[1] / "command/formats"))
 from writers import entry, idx, lz4, noise, npy, safetensors_by_hand, zipped
 
 NESTED = [("a", ">i2", (2, 3)), (("title", "b"), [("c", "<U2"), ("", "V3")]), ("é", "<M8[ns]")]

@@ -3,11 +3,11 @@
 #include <limits.h>
 #include <string.h>
 
-#include "../../tools/cli.h"
-#include "../../tools/mem.h"
-#include "core/name.h"
+#include "core/segment/name.h"
 #include "core/text.h"
 #include "targets.h"
+#include "tools/common/cli.h"
+#include "tools/mem/mem.h"
 
 void fuzz_name(const char *bytes, size_t size)
 {

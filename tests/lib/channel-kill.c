@@ -1,14 +1,14 @@
 /*
  * Kill and stop the users of a busy channel at random moments, and then check the books.
  *
- *     tests/channel-kill [--blows N] [--seed N]        N blows for each channel; 300 by default
+ *     tests/lib/channel-kill [--blows N] [--seed N]        N blows for each channel; 300 by default
  */
 #include <fcntl.h>
 #include <getopt.h>
 #include <inttypes.h>
 
-#include "channel/channel.h" /* Only for the heap's layout, in which leaks are counted. */
-#include "support/payload.h"
+#include "channel/common/channel.h" /* Only for the heap's layout, in which leaks are counted. */
+#include "tests/support/payload.h"
 
 enum { SLOTS = 6, WRITERS = 3, KEYS = 40, LARGEST = 150 << 10 };
 

@@ -1,5 +1,5 @@
 /* A channel's memory and mappings follow what it holds, however long it runs and whoever dies. */
-#include "support/payload.h"
+#include "tests/support/payload.h"
 
 enum { HANDLES = 4, WAITING = 16, LARGEST = 200 << 10, WARM_UP = 20000, ROUNDS = 30 };
 

@@ -1,5 +1,5 @@
 /* Seeded random operations on each channel, beside a model too simple to be wrong. */
-#include "support/payload.h"
+#include "tests/support/payload.h"
 
 enum { SEEDS = 8, STEPS = 20000, LARGEST = 200 << 10 };
 

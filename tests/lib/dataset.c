@@ -6,7 +6,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 static const struct tenshm_dataset_options on_device = {.device = DEVICE};
 static struct gate ready;

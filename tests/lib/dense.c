@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdatomic.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { MAX_LAYERS = 20, MAX_WIDTH = 16400 };
 

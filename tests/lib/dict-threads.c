@@ -1,7 +1,7 @@
 /* Threads that share one dict handle, which is what ThreadSanitizer can judge. */
 #include <pthread.h>
 
-#include "support/support.h"
+#include "tests/support/support.h"
 
 enum { THREADS = 4, KEYS = 1500 };
 

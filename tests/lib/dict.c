@@ -1,5 +1,5 @@
-#include "support/fixtures.h"
-#include "support/payload.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/payload.h"
 
 static struct tenshm_dict *dict;
 static struct tenshm_entry entry;

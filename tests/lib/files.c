@@ -1,4 +1,5 @@
-/* Loading and saving from C, on the host and on a GPU. tests/formats has the formats in detail. */
+/* Loading and saving from C, on the host and on a GPU. tests/command/formats has the formats in
+ * detail. */
 #include <byteswap.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -7,7 +8,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 static const struct tenshm_load_options on_device = {.dataset.device = DEVICE};
 static char folder[] = "/var/tmp/tenshm-test-XXXXXX";

@@ -1,5 +1,5 @@
 /* What the graph engine refuses. Running it takes captured graphs, so tests/python does that. */
-#include "support/support.h"
+#include "tests/support/support.h"
 
 enum { GPU = TENSHM_CUDA(0) };
 

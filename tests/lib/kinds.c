@@ -7,8 +7,8 @@
 #include <sys/stat.h>
 
 #include "core/error.h"
-#include "core/segment.h"
-#include "support/fixtures.h"
+#include "core/segment/segment.h"
+#include "tests/support/fixtures.h"
 
 #define NAME "thing"
 
@@ -237,7 +237,7 @@ START_TEST(overwritten_contents_are_refused)
 {
     const struct kind *kind = &kinds[_i];
     TSM_AUTO_CLOSE int fd = create_and_open_file(kind);
-    overwrite(fd, offsetof(struct tsm_header, last_ticket), 0xff);
+    overwrite(fd, offsetof(struct tsm_header, last_member_id), 0xff);
     if (kind->create == create_weights || kind->create == create_server)
         assert_refused_and_removable(kind, ENOENT, " again");
     else

@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 
 #include "pool/backlog.h"
-#include "support/support.h"
+#include "tests/support/support.h"
 
 enum { PATIENCE = 20, STARTS = 3 };
 

@@ -1,7 +1,7 @@
 /* What a queue does when its users are killed or stopped. */
 #include <sys/wait.h>
 
-#include "support/queue.h"
+#include "tests/support/queue.h"
 
 START_TEST(after_a_shutdown_a_taker_stays_for_the_job_of_one_that_dies)
 {

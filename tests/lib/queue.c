@@ -1,7 +1,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "support/queue.h"
+#include "tests/support/queue.h"
 
 START_TEST(jobs_are_first_in_first_out_across_producers)
 {

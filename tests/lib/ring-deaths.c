@@ -1,7 +1,7 @@
 /* What a ring does when its threads and processes end. */
 #include <pthread.h>
 
-#include "support/ring.h"
+#include "tests/support/ring.h"
 
 static void *put_one(void *tag)
 {

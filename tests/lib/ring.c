@@ -2,8 +2,8 @@
 #include <pthread.h>
 #include <sys/stat.h>
 
-#include "channel/ring.h" /* Only for the consumer's patience. */
-#include "support/ring.h"
+#include "channel/ring/ring.h" /* Only for the consumer's patience. */
+#include "tests/support/ring.h"
 
 START_TEST(messages_of_any_size_arrive_whole)
 {

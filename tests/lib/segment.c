@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { NOBODY = 65534 };
 

@@ -5,7 +5,7 @@
 #include <time.h>
 
 #include "serve/wire.h"
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { POISON = -1, MAX_ROWS = 64 };
 

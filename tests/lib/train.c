@@ -3,7 +3,7 @@
 #include <math.h>
 #include <sys/stat.h>
 
-#include "support/sweep.h"
+#include "tests/support/sweep.h"
 
 static const uint64_t widths[] = {40, 17};
 static const double rates[] = {1e-2, 3e-3, 1e-3};

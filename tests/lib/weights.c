@@ -1,7 +1,7 @@
 /* Weights, on the host and on a GPU. A test that forks does so before it starts CUDA. */
 #include <sys/statvfs.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { ELEMENTS = 3000 };
 

@@ -1,5 +1,5 @@
 /*
- * Waiting, as in lib/channel/bell.c, for jobs, for their end, and for join.
+ * Waiting, as in lib/channel/common/wakeup.c, for jobs, for their end, and for join.
  *
  * A long sleep has no timeout here, so a lost wake-up, which in the code would last until the next
  * tick, is a hang. Nobody crashes, since it is those ticks that make up for deaths. A waker with no

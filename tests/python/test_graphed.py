@@ -9,7 +9,7 @@ import pytest
 from torch_support import assert_close, nn, on_each_device, on_gpu, torch
 
 from tenshm.torch import GraphError, graphed
-from tenshm.torch._guards import Guard, Reads
+from tenshm.torch._graphed.guards import Guard, Reads
 
 optim, schedulers, F = torch.optim, torch.optim.lr_scheduler, nn.functional
 

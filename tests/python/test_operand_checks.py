@@ -6,7 +6,8 @@ import warnings
 import pytest
 from torch_support import Formula, assert_close, nn, on_gpu, torch
 
-from tenshm.torch import _fence, _lanes, share
+from tenshm.torch import share
+from tenshm.torch._share import capture, operand_checks
 
 F = nn.functional
 pytestmark = pytest.mark.filterwarnings("error:tenshm")
@@ -84,8 +85,8 @@ def rows(count, bad=None):
 
 
 def run_fenced(model, x, raises):
-    fence = _fence.Fence(x.device, raises)
-    with torch.no_grad(), _fence.place(lambda: model(x * 0), x.device)(fence):
+    fence = operand_checks.Fence(x.device, raises)
+    with torch.no_grad(), operand_checks.place(lambda: model(x * 0), x.device)(fence):
         return model(x), fence.alarm
 
 
@@ -113,27 +114,29 @@ def test_a_fence_allows_masks_and_ignored_labels():
 
 def test_a_fence_stands_only_where_it_is_needed():
     def place(function):
-        return _fence.place(lambda: Formula(function)(rows(2)), torch.device("cpu"))
+        return operand_checks.place(lambda: Formula(function)(rows(2)), torch.device("cpu"))
 
     assert place(lambda self, x: torch.normal(x) + x.bernoulli(0.5) + (x + 2).bernoulli_()) is None
-    hiding = {name for name, f in MODELS.items() if place(f) not in (None, _fence._AroundSuspects)}
+    hiding = {
+        name for name, f in MODELS.items() if place(f) not in (None, operand_checks._AroundSuspects)
+    }
     assert hiding == {"hidden"}
 
 
 def test_an_index_on_the_cpu_is_checked_at_once():
-    fence = _fence.Fence(torch.device("cuda", 0), raises=False)
+    fence = operand_checks.Fence(torch.device("cuda", 0), raises=False)
     with fence, pytest.raises(IndexError, match="out of range for an axis of size 2"):
         rows(2)[torch.tensor([2])]
 
 
 def test_a_sparse_tensor_takes_a_negative_index():
-    with _fence.Fence(torch.device("cpu"), raises=True):
+    with operand_checks.Fence(torch.device("cpu"), raises=True):
         last = rows(3).to_sparse().index_select(0, torch.tensor([-1]))
     assert torch.equal(last.to_dense(), rows(3)[-1:])
 
 
 def test_a_captured_normal_sets_off_the_alarm_too():
-    with _lanes._NormalWithoutWait():
+    with capture._NormalWithoutWait():
         model = Formula(MODELS["deviation"])
         assert not run_fenced(model, rows(5), raises=False)[1]
         assert run_fenced(model, rows(5, bad=3), raises=False)[1]

@@ -274,8 +274,8 @@ def test_what_has_not_changed_is_not_sent_again():
 
 def test_time_spent_on_a_large_global_is_explained_once():
     code = """
-        import tenshm._shipping
-        tenshm._shipping._PATIENCE = 0.002
+        import tenshm._pool.send_code
+        tenshm._pool.send_code._PATIENCE = 0.002
         large = np.ones(1 << 23)
         def task():
             return large[0]

@@ -1,8 +1,8 @@
 /* Small objects and scenes for the suites of segments, datasets, weights and servers. */
 #pragma once
 
-#include "../../tools/keeper-pid.h"
 #include "support.h"
+#include "tools/common/keeper-pid.h"
 
 #ifdef TENSHM_FAULT_POINTS
 #define HAVE_FAULT_POINTS true

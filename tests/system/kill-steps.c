@@ -1,14 +1,15 @@
 /*
  * A kill at each step of every protocol. Most steps are system calls, so a traced child plays each
  * scene and is killed before its first, then before its second, and so on. Steps that are only
- * stores to shared memory have fault points instead, which tests/fault-points keeps track of.
+ * stores to shared memory have fault points instead, which tests/system/fault-points keeps track
+ * of.
  */
 #include <sched.h>
 #include <signal.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
-#include "support/scenes.h"
+#include "tests/support/scenes.h"
 
 static void play_traced(void *scene)
 {

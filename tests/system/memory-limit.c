@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { SHM_MEBIBYTES = 1024 };
 

@@ -9,9 +9,9 @@
 #include <sys/statvfs.h>
 #include <sys/wait.h>
 
-#include "support/container.h"
-#include "support/payload.h"
-#include "support/scenes.h"
+#include "tests/support/container.h"
+#include "tests/support/payload.h"
+#include "tests/support/scenes.h"
 
 enum { RAN_SHORT = 9, MOST_DESCRIPTORS = 256, MESSAGE_BYTES = 512 };
 

@@ -3,10 +3,10 @@
 #include <poll.h>
 #include <time.h>
 
-#include "../tools/nvml.h"
-#include "support/container.h"
-#include "support/fixtures.h"
-#include "support/payload.h"
+#include "tests/support/container.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/payload.h"
+#include "tools/common/nvml.h"
 
 static struct gate ready;
 

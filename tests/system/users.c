@@ -13,8 +13,8 @@
 #include <sys/syscall.h>
 #include <sys/un.h>
 
-#include "support/fixtures.h"
-#include "support/payload.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/payload.h"
 
 enum { STRANGER = 65533, SHM_MEBIBYTES = 16 };
 

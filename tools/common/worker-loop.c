@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "crew.h"
+#include "workers.h"
 
 struct crew_name crew_name_of(const char *crew, const char *part)
 {

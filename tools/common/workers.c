@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "workers.h"
 
 #include <inttypes.h>
 #include <limits.h>

@@ -7,7 +7,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "verbs.h"
+#include "tools/verbs/verbs.h"
 
 enum { CHECK_SECONDS = 60 };
 

@@ -1,7 +1,7 @@
 /* `tenshm doctor`: each check runs in a new process, which has not started CUDA and then exits. */
 #pragma once
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 enum doctor_status {
     DOCTOR_FAIL, /* Something that tenshm needs, or that this machine should manage, is broken. */

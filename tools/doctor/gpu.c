@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 
 #include "doctor.h"
-#include "nvml.h"
+#include "tools/common/nvml.h"
 
 #define GPU TENSHM_CUDA(0)
 #define AUTO_DATASET TSM_CLEANUP(tenshm_dataset_close_pointer)

@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 
 #include "doctor.h"
-#include "proc.h"
+#include "tools/common/proc.h"
 
 #define SHM "/dev/shm"
 #define ROOMY (1024 * TSM_MIB)

@@ -4,8 +4,8 @@
 #include <libgen.h>
 #include <string.h>
 
-#include "model.h"
-#include "verbs.h"
+#include "tools/common/model.h"
+#include "tools/verbs/verbs.h"
 
 enum { KEY_INPUT = 0x100, KEY_LABELS, KEY_NO_LABELS, KEY_START, KEY_BATCH, KEY_OUT };
 enum { DEFAULT_WORKERS = 4, MOST_DEFAULT_JOB_ROWS = 256, JOBS_PER_WORKER = 4 };

@@ -1,7 +1,7 @@
 /* What passes between `tenshm eval` and its workers. */
 #pragma once
 
-#include "crew.h"
+#include "tools/common/workers.h"
 
 /* The plan has these notes, and the labels as its one array if there are any. */
 #define EVAL_NOTE_DATASET "dataset"

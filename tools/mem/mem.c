@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 
 #include "mem.h"
-#include "verbs.h"
+#include "tools/verbs/verbs.h"
 
 enum { KEY_EACH = 0x100, MOST_TRIES = 3, TOLERATED_PERCENT = 2 };
 

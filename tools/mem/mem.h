@@ -1,8 +1,8 @@
 /* `tenshm mem`: a sample of a process tree's memory, what follows from it, and its report. */
 #pragma once
 
-#include "cli.h"
-#include "proc.h"
+#include "tools/common/cli.h"
+#include "tools/common/proc.h"
 
 enum mem_part {
     MEM_CUDA_LIBRARIES,

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "mem.h"
-#include "nvml.h"
+#include "tools/common/nvml.h"
 
 /* Fields of /proc/PID/stat, counted from 1, and two of its flags. */
 enum { STAT_STATE = 3, STAT_PARENT = 4, STAT_FLAGS = 9, STAT_THREADS = 20, STAT_BORN = 22 };

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "mem.h"
-#include "nvml.h"
+#include "tools/common/nvml.h"
 
 /* Less than this is not worth a remedy. */
 #define NOTABLE ((int64_t)(32 * TSM_MIB))

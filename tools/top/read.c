@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "data.h"
+#include "tools/common/data.h"
 #include "top.h"
 
 #define COUNT(value) ((json_int_t)(value))

@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 #include <time.h>
 
-#include "verbs.h"
+#include "tools/verbs/verbs.h"
 
 #define FIRST_INTERVAL 0.5
 #define SHORTEST_INTERVAL 0.01

@@ -1,7 +1,7 @@
 /* `tenshm top`: one reading of the namespace. */
 #pragma once
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 /*
  * Read every object's counters. Gives a JSON array, sorted by name, whose rates are since

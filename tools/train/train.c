@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <string.h>
 
-#include "verbs.h"
+#include "tools/verbs/verbs.h"
 
 struct sweep {
     struct train_request request;

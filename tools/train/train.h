@@ -1,7 +1,7 @@
 /* The parts of `tenshm train`. */
 #pragma once
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 /* The command line. */
 struct train_request {

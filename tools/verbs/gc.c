@@ -1,4 +1,4 @@
-#include "cli.h"
+#include "tools/common/cli.h"
 #include "verbs.h"
 
 static const struct argp argp = {

@@ -1,6 +1,6 @@
 #include <inttypes.h>
 
-#include "data.h"
+#include "tools/common/data.h"
 #include "verbs.h"
 
 enum { WIDEST_NAME_COLUMN = 60 };

@@ -1,4 +1,4 @@
-#include "data.h"
+#include "tools/common/data.h"
 #include "verbs.h"
 
 static const struct argp argp = {

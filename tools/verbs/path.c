@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "data.h"
+#include "tools/common/data.h"
 #include "verbs.h"
 
 static const struct argp argp = {

@@ -1,7 +1,7 @@
 #include <inttypes.h>
 
-#include "data.h"
-#include "model.h"
+#include "tools/common/data.h"
+#include "tools/common/model.h"
 #include "verbs.h"
 
 /* The first ones are recorded as metadata, under these keys. */

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/signalfd.h>
 
-#include "cli.h"
+#include "tools/common/cli.h"
 #include "verbs.h"
 
 enum { KEY_RESTART = 0x100 };

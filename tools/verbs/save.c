@@ -1,7 +1,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "data.h"
+#include "tools/common/data.h"
 #include "verbs.h"
 
 static const struct argp argp = {

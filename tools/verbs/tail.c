@@ -1,7 +1,7 @@
 /* tenshm tail: print a ring's messages as they come, without taking them. */
 #include <inttypes.h>
 
-#include "cli.h"
+#include "tools/common/cli.h"
 #include "verbs.h"
 
 struct settings {

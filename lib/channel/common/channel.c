@@ -1,4 +1,4 @@
-#include "channel/channel.h"
+#include "channel/common/channel.h"
 
 #include <inttypes.h>
 #include <sys/mman.h>

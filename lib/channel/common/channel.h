@@ -1,10 +1,10 @@
 /* What a ring, a queue and a dict each start with: a file that grows, a heap, and a creator. */
 #pragma once
 
-#include "channel/bell.h"
-#include "channel/heap.h"
+#include "channel/common/heap.h"
+#include "channel/common/wakeup.h"
 #include "core/fault.h"
-#include "core/member.h"
+#include "core/segment/member.h"
 
 #define TSM_CHANNEL_LAYOUT 1
 

@@ -1,4 +1,4 @@
-#include "channel/space.h"
+#include "channel/common/extents.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "channel/atomics.h"
+#include "channel/common/atomics.h"
 #include "core/error.h"
-#include "core/segment.h"
+#include "core/segment/segment.h"
 #include "core/util.h"
 
 struct tsm_space {

@@ -3,7 +3,7 @@
  * would fault them in again, or raise SIGBUS. So the reader posts a notice, and whoever is about to
  * give the pages back looks for one.
  */
-#include "channel/channel.h"
+#include "channel/common/channel.h"
 
 /* A notice is a ticket above a block. */
 static bool is_void(struct tsm_channel *channel, _Atomic uint64_t *place, uint64_t notice)

@@ -1,8 +1,8 @@
 /* Large blocks, which have pages only while they are in use, or have been lately. */
-#include "channel/heap.h"
+#include "channel/common/heap.h"
 
 #include "core/fault.h"
-#include "core/wait.h"
+#include "core/os/wait.h"
 
 /* Fresh pages are many times slower than used ones, so each large class keeps some. */
 #define WARM_BYTES (64 * TSM_MIB)

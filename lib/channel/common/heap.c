@@ -1,4 +1,4 @@
-#include "channel/heap.h"
+#include "channel/common/heap.h"
 
 /* Blocks that a process takes from the shared cursor at a time. */
 #define RUN 32

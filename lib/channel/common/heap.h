@@ -10,7 +10,7 @@
 
 #include <string.h>
 
-#include "channel/space.h"
+#include "channel/common/extents.h"
 
 /* Four classes for each doubling up to 64 KiB. Large ones double, and get pages only as needed. */
 #define TSM_CLASSES 64

@@ -1,4 +1,4 @@
-#include "channel/roster.h"
+#include "channel/common/participants.h"
 
 /* Each newcomer looks at this many seats, so that most seats are never those of the dead. */
 #define PROBES 4

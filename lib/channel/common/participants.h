@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "channel/channel.h"
+#include "channel/common/channel.h"
 
 #define TSM_MAX_SEATS 16384
 

@@ -1,4 +1,4 @@
-#include "channel/bell.h"
+#include "channel/common/wakeup.h"
 
 #include <sched.h>
 

@@ -7,10 +7,10 @@
  */
 #pragma once
 
-#include "channel/atomics.h"
-#include "core/wait.h"
+#include "channel/common/atomics.h"
+#include "core/os/wait.h"
 
-/* All zeros is ready for use. tests/models/bell.pml checks that no wake-up is lost. */
+/* All zeros is ready for use. tests/models/wakeup.pml checks that no wake-up is lost. */
 struct tsm_bell {
     _Atomic uint32_t word; /* The low bit says that someone may be asleep; rings add 1. */
 };

@@ -1,5 +1,5 @@
 /* A dict as a whole: opening it, and counting its keys. */
-#include "channel/dict.h"
+#include "channel/dict/dict.h"
 
 #include <sys/random.h>
 

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "channel/channel.h"
+#include "channel/common/channel.h"
 
 /* The high half of a key's hash, above its block. With no block, it is empty or a tombstone. */
 typedef uint64_t tsm_slot;

@@ -1,5 +1,5 @@
 /* Reading a dict with no lock: copy first, and then check that the copy counts. */
-#include "channel/dict.h"
+#include "channel/dict/dict.h"
 
 void tsm_dict_want(struct tenshm_dict *dict, struct visit *visit, tsm_ref ref)
 {

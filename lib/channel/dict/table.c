@@ -1,5 +1,5 @@
 /* Replacing a dict's table, and freeing the blocks that it does not hold. */
-#include "channel/dict.h"
+#include "channel/dict/dict.h"
 
 static uint64_t extent_bytes(unsigned extent)
 {

@@ -1,5 +1,5 @@
 /* Changing a dict, under a lock that passes on when its holder dies. */
-#include "channel/dict.h"
+#include "channel/dict/dict.h"
 
 /* A stream is this many writes, each this soon after the last. One that is interrupted rests. */
 #define STREAM_WRITES 16

@@ -1,7 +1,7 @@
 /* Finishing jobs, and waiting until all are finished. */
 #include <inttypes.h>
 
-#include "channel/queue.h"
+#include "channel/queue/queue.h"
 
 /* The job's block, unless that has been used again. A receipt is a caller's, so it is checked. */
 TSM_HOT bool locate(struct tenshm_queue *queue, const struct tenshm_job *job, struct tsm_claim *out)

@@ -1,5 +1,5 @@
 /* Adding jobs. */
-#include "channel/queue.h"
+#include "channel/queue/queue.h"
 
 /* How long a producer holds out for a stretch of room, so that one wake-up pays for many jobs. */
 #define HOLD_OUT 0.01

@@ -1,5 +1,5 @@
 /* A queue as a whole: opening it, ending it, and counting its jobs. */
-#include "channel/queue.h"
+#include "channel/queue/queue.h"
 
 TSM_DEFINE_CLEANUP(struct tenshm_queue, tenshm_queue_close)
 

@@ -11,7 +11,7 @@
 
 #include <sched.h>
 
-#include "channel/roster.h"
+#include "channel/common/participants.h"
 
 enum {
     JOB_READ = TSM_OTHER_PHASES, /* Its taker uses the data, and nothing else needs the block. */

@@ -1,5 +1,5 @@
 /* Taking a seat at a queue, and putting right what its occupant leaves behind. */
-#include "channel/queue.h"
+#include "channel/queue/queue.h"
 
 static int sit_locked(struct tenshm_queue *queue, unsigned role)
 {

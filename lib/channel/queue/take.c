@@ -1,5 +1,5 @@
 /* Taking jobs: those that are handed out again first, and then the oldest. */
-#include "channel/queue.h"
+#include "channel/queue/queue.h"
 
 enum { NONE, TAKEN, LOST_RACE };
 

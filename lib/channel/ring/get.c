@@ -1,5 +1,5 @@
 /* The consumer's side of the lanes. */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 #if __has_include(<sys/single_threaded.h>)
 #include <sys/single_threaded.h>

@@ -1,5 +1,5 @@
 /* Giving each producing thread a lane, and taking it back when the thread or its process ends. */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 struct leftovers {
     struct tsm_heap *heap;

@@ -5,7 +5,7 @@
  * it in the caches. That is a preference and no limit: a producer that cannot wait, or that would
  * be waiting for another producer, takes a block from outside the set.
  */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 #include <sys/stat.h>
 #include <sys/statvfs.h>

@@ -1,5 +1,5 @@
 /* The producer's side of a lane. */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 /* A lane starts with this much, and doubles as its first lap goes on. */
 #define FIRST_PAGES ((uint32_t)16 << 10)

@@ -1,5 +1,5 @@
 /* A ring as a whole: opening it, ending it, and looking after it. */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 #define SMALLEST_LANE ((size_t)4 << 10)
 #define DEFAULT_LANE ((size_t)256 << 10)

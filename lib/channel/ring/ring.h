@@ -8,7 +8,7 @@
 
 #include <pthread.h>
 
-#include "channel/roster.h"
+#include "channel/common/participants.h"
 
 /* A place in a lane: messages before it in the high half, and bytes in the low. Both wrap. */
 typedef uint64_t tsm_mark;

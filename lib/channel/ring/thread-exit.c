@@ -1,5 +1,5 @@
 /* Taking back what a thread has of this process's rings, when it ends. */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 /* Under the fork lock. The key is never deleted, which is safe as the library is never unloaded. */
 static struct tenshm_ring *followed;

@@ -2,7 +2,7 @@
  * Reading a ring from the side. A watcher writes nothing that a producer or the consumer reads. It
  * copies a message first, and then checks that the producer cannot have overwritten it meanwhile.
  */
-#include "channel/ring.h"
+#include "channel/ring/ring.h"
 
 enum { NOTHING, COPIED, MISSED };
 

@@ -1,12 +1,12 @@
-#include "core/room.h"
+#include "core/lifetime/build-election.h"
 
 #include <inttypes.h>
 
 #include "core/error.h"
-#include "core/loan.h"
-#include "core/lock.h"
-#include "core/member.h"
-#include "core/reap.h"
+#include "core/lifetime/loan.h"
+#include "core/lifetime/reap.h"
+#include "core/os/file-lock.h"
+#include "core/segment/member.h"
 #include "core/util.h"
 
 enum { LEADER = 1 }; /* As a ticket; see member.h. */

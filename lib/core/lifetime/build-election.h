@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 /* Undo it with tsm_room_leave(), even on failure. */
 int tsm_room_enter(const struct tsm_name *wanted, struct tsm_segment *room);

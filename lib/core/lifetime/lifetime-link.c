@@ -1,4 +1,4 @@
-#include "core/anchor.h"
+#include "core/lifetime/lifetime-link.h"
 
 #include "core/error.h"
 

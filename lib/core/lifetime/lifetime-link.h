@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "core/file.h"
+#include "core/os/shm-file.h"
 
 struct tsm_anchors {
     unsigned count;

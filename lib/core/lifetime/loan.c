@@ -1,11 +1,11 @@
-#include "core/loan.h"
+#include "core/lifetime/loan.h"
 
 #include <string.h>
 
-#include "core/anchor.h"
 #include "core/error.h"
-#include "core/keeper.h"
+#include "core/lifetime/lifetime-link.h"
 #include "core/util.h"
+#include "keeper/client.h"
 
 int tsm_lend(const struct tsm_name *sibling, int lent, int carrier, struct tenshm_loan *out)
 {

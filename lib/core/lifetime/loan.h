@@ -1,7 +1,7 @@
 /* A loan is one more link to an object, named after the carrier. reap.c ends those that lapse. */
 #pragma once
 
-#include "core/name.h"
+#include "core/segment/name.h"
 #include "tenshm.h"
 
 /* tenshm_lend(), for two open files in the namespace of `sibling`. */

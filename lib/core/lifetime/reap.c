@@ -1,14 +1,14 @@
-#include "core/reap.h"
+#include "core/lifetime/reap.h"
 
 #include <stdio.h>
 
-#include "core/anchor.h"
-#include "core/claim.h"
 #include "core/error.h"
-#include "core/keeper.h"
-#include "core/lock.h"
+#include "core/lifetime/lifetime-link.h"
+#include "core/lifetime/singleton-lock.h"
+#include "core/os/file-lock.h"
+#include "core/os/wait.h"
 #include "core/util.h"
-#include "core/wait.h"
+#include "keeper/client.h"
 
 /* Of a failure to open an anchor. Running out of descriptors, say, proves nothing. */
 static bool proves_gone(int code)

@@ -1,7 +1,7 @@
 /* Taking names away: from objects that are dead, and from live ones on request. */
 #pragma once
 
-#include "core/file.h"
+#include "core/os/shm-file.h"
 
 /* Whether a file stays when nobody holds it. */
 bool tsm_is_kept(const struct tsm_name *name, const struct tsm_file *file);

@@ -1,11 +1,11 @@
-#include "core/claim.h"
+#include "core/lifetime/singleton-lock.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "core/error.h"
-#include "core/lock.h"
+#include "core/os/file-lock.h"
 #include "core/util.h"
 
 struct path {

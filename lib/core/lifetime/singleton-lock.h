@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "core/file.h"
+#include "core/os/shm-file.h"
 
 /* Visit this user's files of a role. /dev/shm is listed only if the plain name does not end it. */
 int tsm_role_each(const char *role, const char *space, tsm_shm_visit_fn visit, void *context);

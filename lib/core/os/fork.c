@@ -1,4 +1,4 @@
-#include "core/fork.h"
+#include "core/os/fork.h"
 
 #include <pthread.h>
 #include <unistd.h>

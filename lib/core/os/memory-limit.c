@@ -1,4 +1,4 @@
-#include "core/headroom.h"
+#include "core/os/memory-limit.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

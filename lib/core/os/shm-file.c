@@ -1,11 +1,11 @@
-#include "core/file.h"
+#include "core/os/shm-file.h"
 
 #include <dirent.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "core/error.h"
-#include "core/lock.h"
+#include "core/os/file-lock.h"
 #include "core/util.h"
 
 struct fd_path {

@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <sys/stat.h>
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 #define TSM_KEEP_BIT S_ISVTX
 #define TSM_STRAY_BIT S_IXUSR /* See anchor.h. */

@@ -1,4 +1,4 @@
-#include "core/parallel.h"
+#include "core/os/threads.h"
 
 #include <sched.h>
 #include <signal.h>

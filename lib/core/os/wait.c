@@ -1,4 +1,4 @@
-#include "core/wait.h"
+#include "core/os/wait.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -125,7 +125,7 @@ int tsm_await(const struct tsm_wait *wait)
 {
     int64_t now = tsm_now();
     int64_t tick = tsm_next_tick(now);
-    int64_t sleep_from = now + wait->patience;
+    int64_t sleep_from = now + wait->spin_ns;
     while (!wait->ready(wait->context)) {
         if (now >= wait->deadline)
             return -ETIMEDOUT;

@@ -41,7 +41,7 @@ struct tsm_wait {
     struct tsm_event *event;
     bool (*ready)(void *context);
     void *context;
-    int64_t patience; /* How long to yield before sleeping. */
+    int64_t spin_ns; /* How long to yield before sleeping. */
     int64_t deadline;
 };
 

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "core/list.h"
+#include "core/os/shm-file.h"
 
 TSM_DEFINE_CLEANUP(DIR, closedir)
 

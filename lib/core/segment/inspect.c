@@ -2,15 +2,15 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/anchor.h"
-#include "core/claim.h"
 #include "core/error.h"
-#include "core/keeper.h"
+#include "core/lifetime/lifetime-link.h"
+#include "core/lifetime/reap.h"
+#include "core/lifetime/singleton-lock.h"
 #include "core/list.h"
-#include "core/lock.h"
-#include "core/post.h"
-#include "core/reap.h"
+#include "core/os/file-lock.h"
 #include "core/util.h"
+#include "keeper/client.h"
+#include "keeper/socket.h"
 
 const char *tenshm_kind_name(enum tenshm_kind kind)
 {

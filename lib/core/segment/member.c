@@ -1,8 +1,8 @@
-#include "core/member.h"
+#include "core/segment/member.h"
 
 #include "core/error.h"
-#include "core/file.h"
-#include "core/lock.h"
+#include "core/os/file-lock.h"
+#include "core/os/shm-file.h"
 
 /* Member locks need a description that is never mapped, since children inherit mappings. */
 static int open_presence(struct tsm_segment *segment)
@@ -19,7 +19,7 @@ int tsm_member_join(struct tsm_segment *segment, struct tsm_header *header, uint
 {
     TSM_TRY(open_presence(segment));
     /* Relaxed: all that matters is that no two get the same number. */
-    uint64_t mine = atomic_fetch_add_explicit(&header->last_ticket, 1, memory_order_relaxed) + 1;
+    uint64_t mine = atomic_fetch_add_explicit(&header->last_member_id, 1, memory_order_relaxed) + 1;
     if (!tsm_lock(segment->presence.fd, F_WRLCK, TSM_NAME_BYTE + mine, 1))
         return tsm_fail_errno("cannot join '%s'", segment->name.text);
     *ticket = mine;

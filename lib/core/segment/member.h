@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 /* Tickets count up from 1. Safe from any thread; a forked child has none of its parent's. */
 int tsm_member_join(struct tsm_segment *segment, struct tsm_header *header, uint64_t *ticket);

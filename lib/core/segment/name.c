@@ -1,4 +1,4 @@
-#include "core/name.h"
+#include "core/segment/name.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -8,7 +8,7 @@
 #include <sys/random.h>
 
 #include "core/error.h"
-#include "core/file.h"
+#include "core/os/shm-file.h"
 #include "core/text.h"
 #include "core/util.h"
 

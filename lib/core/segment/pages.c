@@ -6,10 +6,10 @@
 #include <sys/statvfs.h>
 
 #include "core/error.h"
-#include "core/headroom.h"
-#include "core/parallel.h"
-#include "core/reap.h"
-#include "core/segment.h"
+#include "core/lifetime/reap.h"
+#include "core/os/memory-limit.h"
+#include "core/os/threads.h"
+#include "core/segment/segment.h"
 #include "core/util.h"
 
 #ifndef MADV_COLLAPSE

@@ -1,15 +1,15 @@
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 #include <inttypes.h>
 
-#include "core/anchor.h"
 #include "core/error.h"
 #include "core/fault.h"
-#include "core/keeper.h"
-#include "core/lock.h"
-#include "core/reap.h"
+#include "core/lifetime/lifetime-link.h"
+#include "core/lifetime/reap.h"
+#include "core/os/file-lock.h"
+#include "core/os/wait.h"
 #include "core/util.h"
-#include "core/wait.h"
+#include "keeper/client.h"
 
 /* A reaper's exclusive lock lasts microseconds, unless the reaper is stopped. */
 #define REAPER_PATIENCE TSM_SECOND

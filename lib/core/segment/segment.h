@@ -11,8 +11,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#include "core/fork.h"
-#include "core/name.h"
+#include "core/os/fork.h"
+#include "core/segment/name.h"
 #include "tenshm.h"
 
 #define TSM_MAGIC 0x01006d68736e6574 /* "tenshm\0\1": too large to be a safetensors length. */
@@ -21,10 +21,10 @@
 struct tsm_header {
     uint64_t magic;
     uint32_t kind;
-    uint32_t layout;              /* The kind's layout version. */
-    _Atomic uint64_t last_ticket; /* Each member takes the next. */
-    _Atomic uint64_t current;     /* With parts: a version above TSM_PART_BITS, and its part. */
-    uint64_t device_bytes;        /* GPU memory that belongs to it. Written once, by its creator. */
+    uint32_t layout;                 /* The kind's layout version. */
+    _Atomic uint64_t last_member_id; /* Each member takes the next. */
+    _Atomic uint64_t current;        /* With parts: a version above TSM_PART_BITS, and its part. */
+    uint64_t device_bytes; /* GPU memory that belongs to it. Written once, by its creator. */
     uint64_t unused[3];
 };
 _Static_assert(sizeof(struct tsm_header) == 64, "shared layout");

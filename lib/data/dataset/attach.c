@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include "core/error.h"
-#include "core/wait.h"
-#include "data/dataset.h"
+#include "core/os/wait.h"
+#include "data/dataset/dataset.h"
 
 void tsm_dataset_point_arrays(struct tenshm_dataset *dataset)
 {

@@ -1,5 +1,5 @@
 /* Reading an open dataset. */
-#include "data/dataset.h"
+#include "data/dataset/dataset.h"
 
 #include <stdio.h>
 #include <string.h>

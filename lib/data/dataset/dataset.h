@@ -1,10 +1,10 @@
 /* A dataset's handle, and what weights and the server need of it beyond the public calls. */
 #pragma once
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 #include "data/array.h"
-#include "data/layout.h"
-#include "data/vram.h"
+#include "data/gpu/vram.h"
+#include "data/layout/layout.h"
 
 #define TSM_DATASET_LAYOUT 1
 #define TSM_TEXT(number) TSM_TEXT_(number)

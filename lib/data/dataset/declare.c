@@ -3,11 +3,11 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "core/anchor.h"
 #include "core/error.h"
-#include "core/member.h"
-#include "core/wait.h"
-#include "data/dataset.h"
+#include "core/lifetime/lifetime-link.h"
+#include "core/os/wait.h"
+#include "core/segment/member.h"
+#include "data/dataset/dataset.h"
 
 enum {
     DEVICE_ALIGNMENT = 256,    /* As cudaMalloc() gives. */

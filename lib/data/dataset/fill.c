@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include "core/error.h"
-#include "core/parallel.h"
-#include "data/dataset.h"
+#include "core/os/threads.h"
+#include "data/dataset/dataset.h"
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14 */

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "core/error.h"
-#include "data/dataset.h"
+#include "data/dataset/dataset.h"
 
 static int check_array(const struct tenshm_dataset *dataset, const struct tenshm_array *array)
 {

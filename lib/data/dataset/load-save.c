@@ -1,6 +1,6 @@
 /* Loading and saving live in a module, so that a worker maps no decompressor. */
 #include "core/error.h"
-#include "core/module.h"
+#include "core/os/module.h"
 #include "formats/formats.h"
 
 #define CALL_FORMATS(member, ...)                                                                  \

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/room.h"
-#include "core/wait.h"
-#include "data/dataset.h"
+#include "core/lifetime/build-election.h"
+#include "core/os/wait.h"
+#include "data/dataset/dataset.h"
 
 struct recipe {
     struct tsm_name name;

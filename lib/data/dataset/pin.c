@@ -1,7 +1,7 @@
 /* Pinning a host dataset: in RAM for everyone, and with CUDA for this process. */
 #include "core/error.h"
-#include "core/keeper.h"
-#include "data/dataset.h"
+#include "data/dataset/dataset.h"
+#include "keeper/client.h"
 
 static char *registered_base(const struct tenshm_dataset *dataset)
 {

@@ -1,11 +1,11 @@
-#include "data/deposit.h"
+#include "data/gpu/fd-escrow.h"
 
 #include "core/error.h"
-#include "core/keeper.h"
-#include "core/lock.h"
-#include "core/parallel.h"
+#include "core/os/file-lock.h"
+#include "core/os/threads.h"
+#include "core/os/wait.h"
 #include "core/util.h"
-#include "core/wait.h"
+#include "keeper/client.h"
 
 /* Guarded by the fork lock. */
 static struct tsm_deposit *deposits;

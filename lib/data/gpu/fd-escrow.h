@@ -1,7 +1,7 @@
 /* This process's copies of the descriptors that the keeper has, for the day that it is killed. */
 #pragma once
 
-#include "core/segment.h"
+#include "core/segment/segment.h"
 
 struct tsm_deposit {
     struct tsm_own_fd memory;   /* A forked child has no use for it, and would only pin it. */

@@ -1,11 +1,11 @@
-#include "data/gpu.h"
+#include "data/gpu/gpu.h"
 
 #include <stdatomic.h>
 #include <string.h>
 
 #include "core/error.h"
-#include "core/fork.h"
-#include "core/module.h"
+#include "core/os/fork.h"
+#include "core/os/module.h"
 
 static _Atomic(const struct tsm_cuda *) module;
 static atomic_uint loaded_in_epoch;

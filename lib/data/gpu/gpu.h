@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/util.h"
-#include "cuda/cuda_module.h"
+#include "cuda/module.h"
 
 /* Load the module. -ENODEV says why there is no GPU to use. */
 int tsm_cuda_load(const struct tsm_cuda **out);

@@ -1,7 +1,7 @@
-#include "data/vram.h"
+#include "data/gpu/vram.h"
 
 #include "core/error.h"
-#include "data/deposit.h"
+#include "data/gpu/fd-escrow.h"
 
 static int map_at(const struct tsm_gpu *gpu, const struct tsm_vram *vram, void *address,
                   bool writable)

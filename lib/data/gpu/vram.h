@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "core/segment.h"
-#include "data/gpu.h"
+#include "core/segment/segment.h"
+#include "data/gpu/gpu.h"
 
 /* All zeros, but for the UUID and size, is memory that this process has not touched yet. */
 struct tsm_vram {

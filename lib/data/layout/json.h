@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "data/layout.h"
+#include "data/layout/layout.h"
 
 #define TSM_METADATA "__metadata__"
 #define TSM_RAGGED_PREFIX "tenshm.ragged."

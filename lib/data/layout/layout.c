@@ -3,7 +3,7 @@
 #include <sys/auxv.h>
 
 #include "core/list.h"
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 
 int tsm_layout_check_count(size_t count)
 {

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/util.h"
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 
 /*
  * Arrays go in falling order of tsm_alignment_bits(). Each then starts at a multiple of its own

@@ -3,7 +3,7 @@
  * and a tree of JSON values for each array would cost it ten times as much.
  */
 #include "core/list.h"
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 
 struct scanner {
     const char *at, *end;

@@ -1,7 +1,7 @@
 /* The table of a dense engine's module. On a GPU, every call is made inside its context. */
 #pragma once
 
-#include "dense/model.h"
+#include "engines/dense/model.h"
 
 struct tsm_backend_setup {
     unsigned depth;

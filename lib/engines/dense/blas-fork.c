@@ -1,4 +1,4 @@
-#include "dense/blas-fork.h"
+#include "engines/dense/blas-fork.h"
 
 #include <pthread.h>
 

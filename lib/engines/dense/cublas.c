@@ -1,12 +1,12 @@
 /* The dense engine's module for a GPU. Each lane has a stream, so that batches overlap. */
-#include "dense/cublas.h"
+#include "engines/dense/cublas.h"
 
-#include "core/module.h"
-#include "cuda/lane.h"
-#include "dense/backend.h"
-#include "dense/kernels.h"
+#include "core/os/module.h"
+#include "cuda/batch-stream.h"
+#include "engines/dense/backend.h"
+#include "engines/dense/kernels.h"
 
-TSM_EMBED_KERNELS(dense_kernels, "lib/dense/kernels.fatbin");
+TSM_EMBED_KERNELS(dense_kernels, "lib/engines/dense/kernels.fatbin");
 
 #define WORKSPACE_BYTES (32 * TSM_MIB) /* As cuBLAS's manual recommends for Hopper. */
 #define FIRST_BUFFER_BYTES TSM_MIB

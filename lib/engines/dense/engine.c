@@ -2,10 +2,10 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/module.h"
+#include "core/os/module.h"
 #include "data/array.h"
-#include "data/gpu.h"
-#include "dense/backend.h"
+#include "data/gpu/gpu.h"
+#include "engines/dense/backend.h"
 
 enum {
     GPU_DEPTH = 4, /* One batch is queued, one comes in, one is computed and one goes out. */

@@ -1,4 +1,4 @@
-#include "dense/few-rows.h"
+#include "engines/dense/few-rows.h"
 
 #include "core/util.h"
 

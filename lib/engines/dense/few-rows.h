@@ -1,7 +1,7 @@
 /* A layer's product for a few rows, on one core. BLAS would first repack the whole weight. */
 #pragma once
 
-#include "dense/model.h"
+#include "engines/dense/model.h"
 
 #define TSM_FEW_ROWS 32
 

@@ -2,8 +2,8 @@
 // batch of small requests needs no copy calls.
 #include "cuda/elements.cuh"
 #include "cuda/rows.cuh"
-#include "dense/activation.h"
-#include "dense/kernels.h"
+#include "engines/dense/activation.h"
+#include "engines/dense/kernels.h"
 
 __device__ char *locate_row(const tsm_scattered_rows &rows, uint32_t row, uint64_t row_bytes)
 {

@@ -1,4 +1,4 @@
-#include "dense/model.h"
+#include "engines/dense/model.h"
 
 #include <locale.h>
 #include <stdio.h>

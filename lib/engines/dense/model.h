@@ -1,7 +1,7 @@
 /* A multilayer perceptron, as read from the names and shapes of a PyTorch state_dict. */
 #pragma once
 
-#include "dense/activation.h"
+#include "engines/dense/activation.h"
 #include "tenshm.h"
 
 struct tsm_layer {

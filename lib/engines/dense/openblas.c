@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/module.h"
+#include "core/os/module.h"
 #include "core/util.h"
-#include "dense/backend.h"
-#include "dense/blas-fork.h"
-#include "dense/few-rows.h"
+#include "engines/dense/backend.h"
+#include "engines/dense/blas-fork.h"
+#include "engines/dense/few-rows.h"
 
 /* With more threads than this, BLAS is ahead of one core, unless there are few outputs to share. */
 enum { FEW_THREADS = 4, FEW_OUTPUTS = 64 };

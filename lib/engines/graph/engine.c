@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/module.h"
+#include "core/os/module.h"
 #include "data/array.h"
-#include "data/gpu.h"
-#include "graph/launcher.h"
+#include "data/gpu/gpu.h"
+#include "engines/graph/launcher.h"
 
 enum { LANES_WITHOUT_GRAPHS = 2 };
 

@@ -1,6 +1,6 @@
 // Moving data into a graph's memory and out of it. blockIdx.y is the piece or the span.
 #include "cuda/rows.cuh"
-#include "graph/kernels.h"
+#include "engines/graph/kernels.h"
 
 // Copies the whole units, and gives how many bytes those were.
 template <typename Unit> __device__ uint64_t copy_units(char *to, const char *from, uint64_t size)

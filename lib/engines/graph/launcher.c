@@ -1,15 +1,15 @@
 /* The graph engine's module: a batch is a kernel for each input, a graph, and one for each output.
  */
-#include "graph/launcher.h"
+#include "engines/graph/launcher.h"
 
 #include <pthread.h>
 #include <string.h>
 
-#include "core/module.h"
-#include "cuda/lane.h"
-#include "graph/kernels.h"
+#include "core/os/module.h"
+#include "cuda/batch-stream.h"
+#include "engines/graph/kernels.h"
 
-TSM_EMBED_KERNELS(move_kernels, "lib/graph/kernels.fatbin");
+TSM_EMBED_KERNELS(move_kernels, "lib/engines/graph/kernels.fatbin");
 
 enum {
     BLOCK_BYTES = 16 * TSM_MOVE_THREADS,

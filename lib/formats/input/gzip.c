@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <zlib.h>
 
-#include "formats/input.h"
+#include "formats/input/input.h"
 
 struct gzip {
     struct tsm_input input;

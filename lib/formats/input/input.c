@@ -1,4 +1,4 @@
-#include "formats/input.h"
+#include "formats/input/input.h"
 
 #include <inttypes.h>
 #include <stdio.h>

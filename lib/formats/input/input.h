@@ -11,7 +11,7 @@
 
 #include "core/error.h"
 #include "core/util.h"
-#include "formats/meter.h"
+#include "formats/progress.h"
 
 #define TSM_UNKNOWN_SIZE UINT64_MAX
 #define TSM_HEAD_SIZE 64

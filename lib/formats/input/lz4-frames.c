@@ -5,8 +5,8 @@
 #include <lz4frame.h>
 
 #include "core/list.h"
-#include "formats/input.h"
-#include "formats/lz4-magic.h"
+#include "formats/input/input.h"
+#include "formats/input/lz4-magic.h"
 #include "formats/spares.h"
 
 enum { LARGEST_FRAME = 4 << 20, LARGEST_PACKED = LARGEST_FRAME + (64 << 10) };

@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "formats/input.h"
+#include "formats/input/input.h"
 
 #define TSM_LZ4_FRAME 0x184D2204U
 #define TSM_LZ4_LEGACY_FRAME 0x184C2102U

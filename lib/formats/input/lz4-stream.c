@@ -2,8 +2,8 @@
 #include <lz4.h>
 #include <lz4frame.h>
 
-#include "formats/input.h"
-#include "formats/lz4-magic.h"
+#include "formats/input/input.h"
+#include "formats/input/lz4-magic.h"
 
 enum { LEGACY_BLOCK = 8 << 20 };
 

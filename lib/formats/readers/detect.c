@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <sys/random.h>
 
-#include "data/layout.h"
+#include "data/layout/layout.h"
 #include "formats/catalog.h"
 
 enum { MOST_WRAPPINGS = 3 };

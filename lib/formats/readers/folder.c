@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <sys/uio.h>
 
-#include "core/parallel.h"
+#include "core/os/threads.h"
 #include "formats/catalog.h"
 
 enum { FILES_A_TASK = 256 };

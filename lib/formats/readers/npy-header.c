@@ -1,10 +1,10 @@
 /* A reader for just those Python literals that describe an array. It evaluates nothing. */
-#include "formats/numpy.h"
+#include "formats/readers/npy-header.h"
 
 #include <ctype.h>
 #include <stdio.h>
 
-#include "formats/input.h"
+#include "formats/input/input.h"
 
 enum { DEEPEST_FIELDS = 32 };
 #define LARGEST_ITEM INT32_MAX /* As in NumPy. */

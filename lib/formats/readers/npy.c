@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "formats/catalog.h"
-#include "formats/numpy.h"
+#include "formats/readers/npy-header.h"
 
 enum { VERSION_AT = 6, LENGTH_AT = 8, LARGEST_HEADER = 1 << 20 };
 

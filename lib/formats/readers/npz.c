@@ -4,7 +4,7 @@
  */
 #include <zip.h>
 
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 #include "formats/catalog.h"
 #include "formats/spares.h"
 

@@ -1,7 +1,7 @@
-#include "formats/header.h"
+#include "formats/readers/safetensors-header.h"
 
 #include "core/util.h"
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 
 struct span {
     uint64_t begin, end;

@@ -1,7 +1,7 @@
 /* A safetensors header from any writer. */
 #pragma once
 
-#include "data/layout.h"
+#include "data/layout/layout.h"
 
 /*
  * As tsm_layout_scan(), but for any JSON that the format allows, with nothing but spaces after it.

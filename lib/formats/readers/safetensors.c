@@ -3,8 +3,8 @@
 
 #include "formats/catalog.h"
 #include "formats/formats.h"
-#include "formats/header.h"
-#include "formats/numpy.h"
+#include "formats/readers/npy-header.h"
+#include "formats/readers/safetensors-header.h"
 
 static void release_layout(void *layout)
 {

@@ -1,7 +1,7 @@
 /* A sharded model's index: JSON whose "weight_map" gives the safetensors file of each tensor. */
 #include <jansson.h>
 
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 #include "formats/catalog.h"
 
 struct cursor {

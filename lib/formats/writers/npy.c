@@ -2,11 +2,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "data/layout-json.h"
+#include "data/layout/json.h"
 #include "formats/catalog.h"
 #include "formats/formats.h"
-#include "formats/numpy.h"
-#include "formats/output.h"
+#include "formats/readers/npy-header.h"
+#include "formats/writers/output.h"
 
 enum { DATA_ALIGNMENT = 64, CHUNK = 8 << 20 };
 

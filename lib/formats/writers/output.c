@@ -1,4 +1,4 @@
-#include "formats/output.h"
+#include "formats/writers/output.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

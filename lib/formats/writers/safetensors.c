@@ -7,11 +7,11 @@
 #include <lz4frame.h>
 
 #include "core/list.h"
-#include "core/parallel.h"
-#include "data/layout-json.h"
+#include "core/os/threads.h"
+#include "data/layout/json.h"
 #include "formats/formats.h"
-#include "formats/input.h"
-#include "formats/output.h"
+#include "formats/input/input.h"
+#include "formats/writers/output.h"
 
 enum { CHUNK = 1 << 20, DATA_ALIGNMENT = 64 };
 

@@ -1,5 +1,5 @@
 /* The module tenshm._core, and its functions that concern any object. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 static PyObject *object_tuple(const struct tenshm_object *object)
 {

@@ -4,48 +4,48 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._arrays import Records as Records
-    from ._channel import JoinableQueue as JoinableQueue
-    from ._channel import Queue as Queue
-    from ._channel import Ring as Ring
+    from ._channels.channel import JoinableQueue as JoinableQueue
+    from ._channels.channel import Queue as Queue
+    from ._channels.channel import Ring as Ring
+    from ._channels.dict import Dict as Dict
+    from ._channels.manager import Manager as Manager
     from ._core import InvalidInput as InvalidInput
     from ._core import PeerDied as PeerDied
     from ._core import View as View
     from ._core import __version__ as __version__
     from ._core import remove as remove
-    from ._dataset import Dataset as Dataset
-    from ._dataset import Weights as Weights
-    from ._dict import Dict as Dict
+    from ._data.arrays import Records as Records
+    from ._data.dataset import Dataset as Dataset
+    from ._data.dataset import Weights as Weights
     from ._handle import ObjectInfo as ObjectInfo
     from ._handle import objects as objects
     from ._handle import rank as rank
-    from ._manager import Manager as Manager
-    from ._model import SharedModel as SharedModel
-    from ._pool import Pool as Pool
-    from ._results import AsyncResult as AsyncResult
-    from ._results import Future as Future
-    from ._results import WorkerDied as WorkerDied
-    from ._serve import Answer as Answer
-    from ._serve import Client as Client
-    from ._serve import RemoteError as RemoteError
-    from ._serve import Server as Server
-    from ._serve import serve as serve
+    from ._pool.pool import Pool as Pool
+    from ._pool.results import AsyncResult as AsyncResult
+    from ._pool.results import Future as Future
+    from ._pool.results import WorkerDied as WorkerDied
+    from ._serving.serve import Answer as Answer
+    from ._serving.serve import Client as Client
+    from ._serving.serve import RemoteError as RemoteError
+    from ._serving.serve import Server as Server
+    from ._serving.serve import serve as serve
+    from ._serving.shared_model import SharedModel as SharedModel
     from ._train import Trial as Trial
     from ._train import train as train
 
 # Each part is imported on first use, so a process pays only for what it does.
 _PARTS = {
-    "_arrays": ["Records"],
-    "_channel": ["JoinableQueue", "Queue", "Ring"],
+    "_data.arrays": ["Records"],
+    "_channels.channel": ["JoinableQueue", "Queue", "Ring"],
     "_core": ["InvalidInput", "PeerDied", "View", "__version__", "remove"],
-    "_dataset": ["Dataset", "Weights"],
-    "_dict": ["Dict"],
+    "_data.dataset": ["Dataset", "Weights"],
+    "_channels.dict": ["Dict"],
     "_handle": ["ObjectInfo", "objects", "rank"],
-    "_manager": ["Manager"],
-    "_model": ["SharedModel"],
-    "_pool": ["Pool"],
-    "_results": ["AsyncResult", "Future", "WorkerDied"],
-    "_serve": ["Answer", "Client", "RemoteError", "Server", "serve"],
+    "_channels.manager": ["Manager"],
+    "_serving.shared_model": ["SharedModel"],
+    "_pool.pool": ["Pool"],
+    "_pool.results": ["AsyncResult", "Future", "WorkerDied"],
+    "_serving.serve": ["Answer", "Client", "RemoteError", "Server", "serve"],
     "_train": ["Trial", "train"],
 }
 _PART_OF = {name: part for part, names in _PARTS.items() for name in names}

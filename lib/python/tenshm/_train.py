@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._dataset import Dataset, Path, Weights, _parse_device
+from ._data.dataset import Dataset, Path, Weights, _parse_device
 
 _LOSSES = ("cross-entropy", "mse")
 _OPTIMIZERS = ("adam", "adamw", "sgd")

@@ -8,11 +8,11 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/module.h"
-#include "core/parallel.h"
+#include "core/os/module.h"
+#include "core/os/threads.h"
 #include "core/util.h"
-#include "dense/blas-fork.h"
-#include "dense/train/step.h"
+#include "engines/dense/blas-fork.h"
+#include "train/cpu/step.h"
 
 /* The multiply-adds of a forward pass that repay one more thread's waiting between phases. */
 #define WORK_A_PART ((uint64_t)2 << 20)

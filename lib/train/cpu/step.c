@@ -1,4 +1,4 @@
-#include "dense/train/step.h"
+#include "train/cpu/step.h"
 
 #include <cblas.h>
 #include <float.h>

@@ -1,7 +1,7 @@
 /* A step on the CPU: a sequence of phases, each of which splits into parts that can run at once. */
 #pragma once
 
-#include "dense/train/plan.h"
+#include "train/plan.h"
 
 /* Room to take any one trial through a step. */
 struct tsm_desk {

@@ -1,7 +1,7 @@
 /* The trainer's module for a GPU: dealing the trials out to lanes, and giving each its memory. */
-#include "core/module.h"
+#include "core/os/module.h"
 #include "core/util.h"
-#include "dense/train/lane.h"
+#include "train/gpu/trial-group.h"
 
 enum { LANES = 16, ALIGNMENT = 256 };
 /* Of one trial's batches for a round. */

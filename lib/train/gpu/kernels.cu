@@ -1,6 +1,6 @@
 // The trainer's kernels. A weight's gradient is used where it is made, so a step reads and writes
 // each parameter and moment once. No sum depends on the order in which blocks run.
-#include "dense/train/product.cuh"
+#include "train/gpu/product.cuh"
 
 // ---- Batches ------------------------------------------------------------------------------------
 

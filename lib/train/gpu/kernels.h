@@ -1,7 +1,7 @@
 /* The arguments of kernels.cu, as the host passes them. In each kernel, blockIdx.z is the trial. */
 #pragma once
 
-#include "dense/train/plan.h"
+#include "train/plan.h"
 
 /* One matrix for each trial. */
 struct tsm_matrix {

@@ -2,9 +2,9 @@
 #include <stdio.h>
 
 #include "core/util.h"
-#include "dense/train/lane.h"
+#include "train/gpu/trial-group.h"
 
-TSM_EMBED_KERNELS(train_kernels, "lib/dense/train/kernels.fatbin");
+TSM_EMBED_KERNELS(train_kernels, "lib/train/gpu/kernels.fatbin");
 
 /*
  * From this size on, cuBLAS's faster products repay a second kernel to finish them. For an update

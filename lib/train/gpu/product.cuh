@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/elements.cuh"
-#include "dense/train/kernels.h"
+#include "train/gpu/kernels.h"
 
 using Quad = Pack<float, 4>;
 

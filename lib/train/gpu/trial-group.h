@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "dense/cublas.h"
-#include "dense/train/kernels.h"
+#include "engines/dense/cublas.h"
+#include "train/gpu/kernels.h"
 
 #define TSM_WORKSPACE_BYTES ((size_t)4 << 20)
 

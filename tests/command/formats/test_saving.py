@@ -11,7 +11,7 @@ import safetensors.numpy
 from writers import lz4, noise, npy
 
 HERE = Path(__file__).resolve().parent
-EXAMPLES = HERE.parent.parent / "docs/examples"
+EXAMPLES = HERE.parents[2] / "docs/examples"
 ARRAYS = {"odd": noise("u1", 7), "large": noise("f4", (1500, 1000)), "none": noise("i8", (0, 2))}
 
 

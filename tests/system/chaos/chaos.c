@@ -4,14 +4,14 @@
  *     CHAOS_SECONDS  how long (3)                 CHAOS_SEED    the faults and the data (1)
  *     CHAOS_BUSY     percent of the time (100)    CHAOS_PLACE   "host" or "containers" (both)
  */
-#include "chaos-parts/chaos.h"
+#include "chaos.h"
 
 #include <inttypes.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "support/container.h"
-#include "support/payload.h"
+#include "tests/support/container.h"
+#include "tests/support/payload.h"
 
 enum { ACTORS = TROUPES * CAST, PATIENCE = 60, TRUCE_AFTER = 10, WARM_UP_JOBS = 1000 };
 #define BEAT 1.0 /* Seconds from one busy spell to the next. */

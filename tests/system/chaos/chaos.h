@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-#include "../support/fixtures.h"
+#include "tests/support/fixtures.h"
 
 enum { INPUTS = 24, HIDDEN = 16, OUTPUTS = 4, DATA_ROWS = 512 };
 enum { KEPT_VERSIONS = 1 << 14, MOST_JOBS = 1 << 28 };

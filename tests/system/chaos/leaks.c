@@ -6,10 +6,10 @@
 #include <glob.h>
 #include <inttypes.h>
 
-#include "../../tools/nvml.h"
-#include "../support/payload.h"
-#include "channel/channel.h" /* Only for the heap's layout. */
+#include "channel/common/channel.h" /* Only for the heap's layout. */
 #include "chaos.h"
+#include "tests/support/payload.h"
+#include "tools/common/nvml.h"
 
 enum {
     DESCRIPTORS,

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <sys/stat.h>
 
-#include "../support/payload.h"
 #include "chaos.h"
+#include "tests/support/payload.h"
 
 enum { MOST_ROWS = 48, KEYS = 64, LARGEST_PAYLOAD = 200 << 10, SCRATCH_BYTES = 100 << 10 };
 

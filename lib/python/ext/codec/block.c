@@ -3,7 +3,7 @@
  * kernel, 4 KiB at a time, which takes ten times as long as filling it. So blocks are cut from huge
  * pages, and the last few that were freed are used again. The GIL guards all of this.
  */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 #include <pthread.h>
 #include <signal.h>

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "extension.h"
+#include "python/ext/extension.h"
 
 #define TAG_BYTES 0 /* And any tag that is not below. */
 #define TAG_TEXT 0x70790001

@@ -1,5 +1,5 @@
 /* From messages to objects. A message may come from any program, so every length is checked. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 struct decoder {
     const char *start, *next, *end;

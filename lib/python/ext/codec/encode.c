@@ -1,5 +1,5 @@
 /* From objects to messages. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 /* Past these, pickle does better: it writes what is repeated once. */
 #define MAX_ITEMS 4096

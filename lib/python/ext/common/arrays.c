@@ -1,5 +1,5 @@
 /* Between Python's arrays and struct tenshm_array. NumPy is reached through Python alone. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 static const char *const formats[] = {
     [TENSHM_BOOL] = "?", [TENSHM_U8] = "B",  [TENSHM_I8] = "b",  [TENSHM_U16] = "H",

@@ -1,5 +1,5 @@
 /* What every call into the library needs: its arguments, its errors, and waits that end. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 #include <time.h>
 

@@ -1,5 +1,5 @@
 /* The base type of everything that has a name and can be closed. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 PyTypeObject *handle_type;
 

@@ -1,5 +1,5 @@
 /* What some objects refer to, by identity: a quick way to tell that none of them has changed. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 /* The garbage collector's walk leaves out a dict's keys if they are strings. */
 static int visit_dict(PyObject *dict, visitproc visit, void *context)

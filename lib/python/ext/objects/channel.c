@@ -1,5 +1,5 @@
 /* The methods that rings and queues have in common with queue.Queue. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 /* Raise queue.Empty or queue.Full. */
 static PyObject *raise_from_queue_module(const char *name, PyObject **type)

@@ -1,5 +1,5 @@
 /* A connection to any server, and the commonest call through one. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 /* For one thread at a time. */
 struct connection {

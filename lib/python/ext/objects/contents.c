@@ -1,5 +1,5 @@
 /* The arrays and metadata of datasets and weights, on their way in and out. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 bool options_parse(PyObject *tuple, struct options *out)
 {

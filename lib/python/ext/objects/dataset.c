@@ -1,5 +1,5 @@
 /* Datasets. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 DEFINE_WRAP(dataset)
 DEFINE_OPEN(dataset, wrap)

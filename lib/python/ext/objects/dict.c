@@ -1,5 +1,5 @@
 /* Dicts of objects. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 /* Where an entry is read to: the stack, or else an array that its own arrays can be views of. */
 struct reading {

@@ -1,5 +1,5 @@
 /* A pool's processes: the owner's side, and the fork server's. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 #include <limits.h>
 

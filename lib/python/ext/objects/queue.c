@@ -1,5 +1,5 @@
 /* Queues of objects. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 #include <pthread.h>
 

@@ -1,5 +1,5 @@
 /* Rings of objects. */
-#include "codec.h"
+#include "python/ext/codec/codec.h"
 
 DEFINE_WRAP(ring)
 DEFINE_OPEN(ring, wrap)

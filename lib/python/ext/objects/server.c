@@ -1,5 +1,5 @@
 /* A server whose engine is a Python function. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 PyObject *allocate_all(const struct tenshm_array *arrays, size_t count, void **data)
 {

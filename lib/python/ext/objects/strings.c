@@ -1,5 +1,5 @@
 /* The records of a ragged array of text or bytes, as a sequence. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 struct strings {
     PyObject ob_base;

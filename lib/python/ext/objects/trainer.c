@@ -1,5 +1,5 @@
 /* The trainer. _train.py checks the arguments' types and drives it. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 enum { HELD = 4 };
 

@@ -1,5 +1,5 @@
 /* An array in shared memory, which it keeps mapped, in the forms that frameworks accept. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 PyTypeObject *view_type;
 

@@ -1,5 +1,5 @@
 /* Weights. The Python class has a lock, so that one thread at a time is in here. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 DEFINE_WRAP(weights)
 DEFINE_OPEN(weights, wrap)

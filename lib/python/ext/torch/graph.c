@@ -1,5 +1,5 @@
 /* What tenshm.torch needs of the library: the graph engine, streams, and gathering. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 /* Wraps the callback engine, whose function then runs what no graph fits. */
 struct fallback {

@@ -1,5 +1,5 @@
 /* The part of a graphed training step that runs at every replay. */
-#include "extension.h"
+#include "python/ext/extension.h"
 
 #include <sched.h>
 #include <stdatomic.h>

@@ -9,9 +9,10 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from . import _core, _fields
-from ._handle import Shared, flags
-from ._pickling import Packed, pack, unpack
+from .. import _core
+from .._handle import Shared, flags
+from . import fields
+from .pickling import Packed, pack, unpack
 
 _streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
 
@@ -54,8 +55,8 @@ class Channel(Shared):
         return pack(value, self.name)
 
     _unpack = staticmethod(unpack)
-    _split = staticmethod(_fields.split)
-    _join = staticmethod(_fields.join)
+    _split = staticmethod(fields.split)
+    _join = staticmethod(fields.join)
 
 
 class _Stream(Channel):

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self
 
-from . import _core
-from ._channel import Channel
-from ._handle import flags
-from ._keys import fits_int64, stand_in
+from .. import _core
+from .._handle import flags
+from .channel import Channel
+from .dict_keys import fits_int64, stand_in
 
 _ABSENT = 0  # the version of a key that is not there
 _MISSING: Any = object()

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._arrays import is_instance
+from .. import _core
+from .._data.arrays import is_instance
 
 
 class _Opaque(Exception):

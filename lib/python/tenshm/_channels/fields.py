@@ -8,7 +8,7 @@ import importlib
 import sys
 from typing import Any
 
-from ._pickling import multiprocessing_reducer
+from .pickling import multiprocessing_reducer
 
 # The class's module and name, the arguments for its __new__(), and the instance's __dict__.
 Parts = tuple[str, str, tuple[Any, ...], dict[str, Any] | None]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from . import _channel
-from ._dict import Dict
+from . import channel
+from .dict import Dict
 
 
 class Manager:
@@ -14,12 +14,12 @@ class Manager:
     They do not depend on it: each lives until the last process lets go of it.
     """
 
-    def Queue(self, maxsize: int = 0) -> _channel.Queue:
-        return _channel.Queue.create(None, maxsize)
+    def Queue(self, maxsize: int = 0) -> channel.Queue:
+        return channel.Queue.create(None, maxsize)
 
-    def JoinableQueue(self, maxsize: int = 0, *, redeliver: bool = False) -> _channel.JoinableQueue:
+    def JoinableQueue(self, maxsize: int = 0, *, redeliver: bool = False) -> channel.JoinableQueue:
         """With `redeliver`, a job whose taker goes away before task_done() is handed out again."""
-        return _channel.JoinableQueue.create(None, maxsize, redeliver=redeliver)
+        return channel.JoinableQueue.create(None, maxsize, redeliver=redeliver)
 
     def dict(self, /, *args: Any, **kwargs: Any) -> Dict:
         shared = Dict.create()

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
-from ._arrays import Array
-from ._handle import Loan, Shared, reopen
+from .. import _core
+from .._data.arrays import Array
+from .._handle import Loan, Shared, reopen
 
 # The loans that keep its handles alive, the pickle, and then the bytes of each array.
 Packed = tuple[Any, ...]

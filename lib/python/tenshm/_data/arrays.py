@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from . import _core
+from .. import _core
 
 Array = np.ndarray[Any, np.dtype[Any]]
 

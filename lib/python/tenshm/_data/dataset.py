@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from . import _core
-from ._arrays import Entry, Records, device_of, from_entry, layout, named_arrays, to_entries
-from ._handle import Loan, Shared, flags
+from .. import _core
+from .._handle import Loan, Shared, flags
+from .arrays import Entry, Records, device_of, from_entry, layout, named_arrays, to_entries
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from . import _protocol as protocol
-from ._results import AsyncResult, Callback, Job, MapResult, ResultIterator
+from . import protocol
+from .results import AsyncResult, Callback, Job, MapResult, ResultIterator
 
 T = TypeVar("T")
 

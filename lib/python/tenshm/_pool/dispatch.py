@@ -22,14 +22,14 @@ from concurrent.futures import CancelledError
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from . import _protocol as protocol
-from ._channel import Queue, Ring
-from ._dict import Dict
-from ._launch import launch, worker_environment
-from ._protocol import CANCELLABLE, CANCELLED, NOT_RUNNING, PACKED, VALUE
-from ._replies import deliver, rebuild_error
-from ._results import Job, WorkerDied
-from ._shipping import Definitions, Parcel, Shipper
+from .._channels.channel import Queue, Ring
+from .._channels.dict import Dict
+from . import protocol
+from .launch import launch, worker_environment
+from .protocol import CANCELLABLE, CANCELLED, NOT_RUNNING, PACKED, VALUE
+from .replies import deliver, rebuild_error
+from .results import Job, WorkerDied
+from .send_code import Definitions, Parcel, Shipper
 
 # How far the pool runs ahead of its workers, so that a long or endless map takes little memory.
 _MAX_TASKS = 4096
@@ -64,7 +64,7 @@ class Dispatcher:
         self._nudge = threading.Event()  # for the feeder
 
     def start(self) -> None:
-        self._workers = launch(self._size, "_worker", self.board.name, worker_environment())
+        self._workers = launch(self._size, "worker", self.board.name, worker_environment())
         self._stop_watching = os.eventfd(0)
         _, self._collector, self._watcher = self._threads = [
             threading.Thread(target=run, name=f"tenshm-pool{run.__name__}", daemon=True)

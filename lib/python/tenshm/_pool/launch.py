@@ -6,13 +6,13 @@ import os
 import subprocess
 import sys
 
-from . import _core
+from .. import _core
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # It binds no name, since its __main__ becomes the workers'.
 _PROGRAM = (
     "__import__('sys').path[:] = __import__('sys').argv[2:]; "
-    "__import__('tenshm.{0}').{0}.main(__import__('sys').argv[1])"
+    "__import__('tenshm._pool.{0}')._pool.{0}.main(__import__('sys').argv[1])"
 )
 
 

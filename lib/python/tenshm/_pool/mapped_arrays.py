@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _core
-from ._arrays import is_instance
+from .. import _core
+from .._data.arrays import is_instance
 
 
 class _File(NamedTuple):

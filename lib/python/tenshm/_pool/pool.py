@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _protocol as protocol
-from ._base_pool import BasePool
-from ._dispatch import Dispatcher
-from ._results import Future, Job
+from . import protocol
+from .base import BasePool
+from .dispatch import Dispatcher
+from .results import Future, Job
 
 if TYPE_CHECKING:
-    from ._threaded import PoolLink
+    from .threaded import PoolLink
 
 T = TypeVar("T")
 
@@ -42,12 +42,12 @@ class Pool(BasePool):
     def __new__(cls, *args: Any, **options: Any) -> Any:
         if options.get("threads") is None and options.get("name") is None:
             return super().__new__(cls)
-        return importlib.import_module("tenshm._threaded").ThreadedPool(*args, **options)
+        return importlib.import_module("tenshm._pool.threaded").ThreadedPool(*args, **options)
 
     @staticmethod
     def open(name: str, timeout: float | None = 0) -> PoolLink:
         """Reach the pool `name` of another program, waiting up to `timeout` seconds for it."""
-        link: PoolLink = importlib.import_module("tenshm._threaded").PoolLink(name, timeout)
+        link: PoolLink = importlib.import_module("tenshm._pool.threaded").PoolLink(name, timeout)
         return link
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The worker's half of _shipping: how code and globals settle in its __main__."""
+"""The worker's half of send_code: how code and globals settle in its __main__."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ._channel import Ring
-from ._dict import Dict
-from ._pickling import unpack
-from ._protocol import WANTED
+from .._channels.channel import Ring
+from .._channels.dict import Dict
+from .._channels.pickling import unpack
+from .protocol import WANTED
 
 _MISSING = object()
 

@@ -15,10 +15,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from . import _landing
-from ._arrays import is_instance
-from ._handle import Shared
-from ._pickling import multiprocessing_reducer
+from .._channels.pickling import multiprocessing_reducer
+from .._data.arrays import is_instance
+from .._handle import Shared
+from . import receive_code
 
 CACHE = type(functools.cache(len))
 _SPECIAL = frozenset(
@@ -58,7 +58,7 @@ def is_importable(code: Any) -> bool:
 def reduce_decoration(value: Any, own: Callable[[Any], object] = lambda _: None) -> Any:
     """What functools makes of a function, and cloudpickle cannot send. Else None."""
     if type(value) is CACHE and not is_importable(value):
-        return _landing.cached, (value.__wrapped__, value.cache_parameters(), own(value))
+        return receive_code.cached, (value.__wrapped__, value.cache_parameters(), own(value))
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if type(value) is weakref.WeakKeyDictionary:
@@ -92,7 +92,7 @@ class Spawning:
     That lets its locks, values and queues travel, and what torch has put in shared memory.
     """
 
-    DupFd = _landing.RemoteDescriptor
+    DupFd = receive_code.RemoteDescriptor
 
     descriptors: tuple[Descriptor, ...] = ()  # those that the pickle refers to
 

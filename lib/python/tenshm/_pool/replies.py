@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from . import _core, _landing
-from ._pickling import Packed, pack, reduce_special, unpack
-from ._reducers import reduce_decoration
-from ._serve import RemoteError
+from .. import _core
+from .._channels.pickling import Packed, pack, reduce_special, unpack
+from .._serving.serve import RemoteError
+from . import receive_code
+from .reducers import reduce_decoration
 
 if TYPE_CHECKING:
-    from ._results import Job
+    from .results import Job
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -27,14 +28,14 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_class(self, kind: type, reduced: Any) -> Any:
-        _landing.sent_classes.add(kind)
+        receive_code.sent_classes.add(kind)
         return reduced
 
 
 class _ReplyPickler(ByValuePickler):
     def _reduce_class(self, kind: type, reduced: Any) -> Any:
         make, args, state, _, _, set_state = reduced
-        return make, args, (set_state, state), None, None, _landing.come_back
+        return make, args, (set_state, state), None, None, receive_code.come_back
 
 
 def pack_reply(value: Any, carrier: str) -> Packed:

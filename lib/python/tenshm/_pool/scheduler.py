@@ -21,10 +21,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import _core
-from ._channel import Queue
-from ._launch import launch
-from ._pickling import Packed
+from .. import _core
+from .._channels.channel import Queue
+from .._channels.pickling import Packed
+from .launch import launch
 
 # Seconds for a cancelled task to end, after which its process takes no more and is then killed.
 _GRACE = 2.0
@@ -106,7 +106,7 @@ class _Process:
         self.is_ready = self.is_retiring = False
         self.started = 0
         self.orders.put(tuple(steward.settings._replace(reports=self._reports.name, rank=rank)))
-        self.workers = launch(1, "_trials", self.orders.name, steward.environment)
+        self.workers = launch(1, "thread_worker", self.orders.name, steward.environment)
         start_thread(self._watch, steward, start_thread(self._read, steward))
 
     def _read(self, steward: Steward) -> None:

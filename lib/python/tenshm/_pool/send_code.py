@@ -25,12 +25,13 @@ from typing import Any
 
 import cloudpickle
 
-from . import _core, _landing
-from ._dict import Dict
-from ._handle import Loan
-from ._mapped import reduce_dataset_view, reduce_file_view
-from ._pickling import Packed, multiprocessing_reducer, pack, reduce_special
-from ._reducers import (
+from .. import _core
+from .._channels.dict import Dict
+from .._channels.pickling import Packed, multiprocessing_reducer, pack, reduce_special
+from .._handle import Loan
+from . import receive_code
+from .mapped_arrays import reduce_dataset_view, reduce_file_view
+from .reducers import (
     CACHE,
     Spawning,
     is_importable,
@@ -38,7 +39,7 @@ from ._reducers import (
     is_shared_by_torch,
     reduce_decoration,
 )
-from ._snapshot import CONSTANT, Snapshot
+from .snapshot import CONSTANT, Snapshot
 
 _CACHED = 256
 _SLOW_LOOK = 0.001  # seconds for one global
@@ -142,7 +143,7 @@ class _Settling:
         self._args = args
 
     def __reduce__(self) -> Any:
-        return _landing.settle, self._args
+        return receive_code.settle, self._args
 
 
 class _PlainPickler(pickle.Pickler):
@@ -154,7 +155,7 @@ class _PlainPickler(pickle.Pickler):
     definitions: Definitions
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _landing.definition:
+        if value is receive_code.definition:
             return NotImplemented
         if isinstance(value, _DEFINED):
             if reference := self.shipper.refer_to(value, self.definitions, self.needs):
@@ -191,12 +192,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, args, state, _, _, set_state = reduced
         needs, own = None, self._own(value)
         if isinstance(value, FunctionType) and value.__globals__ is _main():
-            make, args = _landing.new_function, (value.__code__, args[-1], own)
+            make, args = receive_code.new_function, (value.__code__, args[-1], own)
             state[1]["__globals__"] = {}
             needs = self._use(_globals_in(value.__code__))
         if isinstance(value, type):
-            _landing.sent_classes.add(value)
-        return make, args, (set_state, state, needs, own), None, None, _landing.land
+            receive_code.sent_classes.add(value)
+        return make, args, (set_state, state, needs, own), None, None, receive_code.land
 
     def _own(self, value: Any) -> tuple[str, int] | None:
         """Its name and version. Bound to that name in the worker too, it can come back by name."""
@@ -409,7 +410,7 @@ class Shipper:
                 return None
             met[code] = parcel
         needs.append(parcel)
-        return _landing.definition, (parcel.key,)
+        return receive_code.definition, (parcel.key,)
 
     def definition_of(self, code: Callable[..., Any]) -> Parcel | None:
         """The parcel of a function or a class as it is now, if it is one that tasks can share."""

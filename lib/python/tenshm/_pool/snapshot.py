@@ -12,12 +12,12 @@ from typing import Any
 
 import cloudpickle
 
-from . import _core
-from ._arrays import is_instance
-from ._handle import Shared
-from ._mapped import lies_in_a_file, reduce_dataset_view
-from ._pickling import multiprocessing_reducer, reduce_special
-from ._reducers import (
+from .. import _core
+from .._channels.pickling import multiprocessing_reducer, reduce_special
+from .._data.arrays import is_instance
+from .._handle import Shared
+from .mapped_arrays import lies_in_a_file, reduce_dataset_view
+from .reducers import (
     CACHE,
     is_importable,
     is_shared_by_torch,

@@ -11,12 +11,13 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from . import _core, _fresh
-from ._channel import Queue, leave_all
-from ._pickling import unpack
-from ._replies import describe_error, pack_reply
-from ._steward import Order, Report, Settings, Task
-from ._worker import flush, line_buffer, run_form
+from .. import _core
+from .._channels.channel import Queue, leave_all
+from .._channels.pickling import unpack
+from . import stale_modules
+from .replies import describe_error, pack_reply
+from .scheduler import Order, Report, Settings, Task
+from .worker import flush, line_buffer, run_form
 
 
 class Cancelled(BaseException):
@@ -47,7 +48,7 @@ class _Slot(threading.Thread):
             self._torch = trial
 
     def _compute(self, task: Task) -> Any:
-        _fresh.begin(task.path, self._notice_torch)
+        stale_modules.begin(task.path, self._notice_torch)
         function, arguments = unpack(task.packed)
         self._notice_torch()
         return pack_reply(run_form(function, task.form, arguments), task.carrier)
@@ -62,7 +63,7 @@ class _Slot(threading.Thread):
         except Cancelled:
             self._process.disarm(task.id)  # it may have come in the middle of the first
             return Report.CANCELLED, None
-        except _fresh.Stale:
+        except stale_modules.Stale:
             return Report.STALE, None
         except BaseException as error:
             return Report.ERROR, describe_error(error, task.carrier)
@@ -70,7 +71,7 @@ class _Slot(threading.Thread):
     def _run(self, task: Task) -> None:
         self._torch = None
         kind, contents = self._attempt(task)
-        _fresh.end()
+        stale_modules.end()
         if self._torch and not self._torch.end():
             # Every task now sees the same error, whoever caused it.
             error = contents if kind == Report.ERROR else None
@@ -139,7 +140,7 @@ class _Process:
 def _initialize(settings: Settings) -> None:
     os.environ.update(TENSHM_RANK=str(settings.rank), TENSHM_WORKERS=str(settings.processes))
     line_buffer()
-    _fresh.install()
+    stale_modules.install()
     for module in settings.preload:
         importlib.import_module(module)
     if settings.initializer:

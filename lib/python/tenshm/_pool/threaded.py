@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from . import _core
-from . import _protocol as protocol
-from ._base_pool import BasePool
-from ._channel import Queue
-from ._launch import worker_environment
-from ._pickling import pack
-from ._replies import ByValuePickler, deliver, rebuild_error
-from ._results import Future, Job, WorkerDied
-from ._steward import Report, Settings, Steward, door_name, replies_name, start_thread
+from .. import _core
+from .._channels.channel import Queue
+from .._channels.pickling import pack
+from . import protocol
+from .base import BasePool
+from .launch import worker_environment
+from .replies import ByValuePickler, deliver, rebuild_error
+from .results import Future, Job, WorkerDied
+from .scheduler import Report, Settings, Steward, door_name, replies_name, start_thread
 
 T = TypeVar("T")
 

@@ -19,13 +19,13 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.random
 
-from . import _core, _landing
-from . import _protocol as protocol
-from ._channel import Queue, Ring, leave_all
-from ._dict import Dict
-from ._pickling import unpack
-from ._protocol import CALL, CANCELLABLE, CANCELLED, MAP, NOT_RUNNING, PACKED, STARMAP, VALUE
-from ._replies import describe_error, pack_reply
+from .. import _core
+from .._channels.channel import Queue, Ring, leave_all
+from .._channels.dict import Dict
+from .._channels.pickling import unpack
+from . import protocol, receive_code
+from .protocol import CALL, CANCELLABLE, CANCELLED, MAP, NOT_RUNNING, PACKED, STARMAP, VALUE
+from .replies import describe_error, pack_reply
 
 
 class _TorchSeeder:
@@ -76,8 +76,8 @@ class _Worker:
         self._settings = settings
         self._tasks = Queue.open(settings.tasks)
         self._replies = Ring.open(settings.replies)
-        self._function = functools.lru_cache(maxsize=16)(_landing.open_parcel)
-        _landing.connect(board, self._replies)
+        self._function = functools.lru_cache(maxsize=16)(receive_code.open_parcel)
+        receive_code.connect(board, self._replies)
 
     def _report(self, task: int, kind: int, error: BaseException) -> None:
         self._replies.put((task, kind, describe_error(error, self._replies.name)))
@@ -91,7 +91,7 @@ class _Worker:
         try:
             if self._board.add(("unfinished starts", rank)) > protocol.MAX_DEATHS:
                 raise ChildProcessError(f"{protocol.MAX_DEATHS} workers died in the initializer")
-            function, args = _landing.open_parcel(self._settings.initializer)
+            function, args = receive_code.open_parcel(self._settings.initializer)
             function(*args)
         except BaseException as error:
             self._report(0, protocol.BROKEN, error)

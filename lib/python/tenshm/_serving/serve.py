@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from . import _core
-from ._arrays import Entry, to_entry, to_host
-from ._dataset import Weights
-from ._handle import check_identity, flags
+from .. import _core
+from .._data.arrays import Entry, to_entry, to_host
+from .._data.dataset import Weights
+from .._handle import check_identity, flags
 
 # The dtype and the rank of one row of each input, by name.
 Signature = dict[str, tuple[np.dtype[Any] | None, int | None]]

@@ -12,19 +12,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from . import _core, _skeleton
-from ._arrays import to_host
-from ._dataset import Weights
-from ._handle import check_identity
-from ._serve import Answer, Client, Server
+from .. import _core
+from .._data.arrays import to_host
+from .._data.dataset import Weights
+from .._handle import check_identity
+from . import tree
+from .serve import Answer, Client, Server
 
 
 class Interface(NamedTuple):
     """What a caller must know of a model. It travels in the server's description."""
 
     positions: list[str]  # the names of the parameters that can be given by position
-    inputs: _skeleton.Skeleton  # of the arguments, as a dict by name
-    outputs: _skeleton.Skeleton
+    inputs: tree.Skeleton  # of the arguments, as a dict by name
+    outputs: tree.Skeleton
     weights_id: int
 
 
@@ -82,7 +83,7 @@ class SharedModel:
             raise TypeError(f"the model takes {positions} by position, each once")
         arrays: dict[str, Any] = {}
         given = {name: value for name, value in arguments.items() if value is not None}
-        _skeleton.pick(self._interface.inputs, given, arrays)
+        tree.pick(self._interface.inputs, given, arrays)
         return arrays
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float | None) -> Answer:
@@ -95,7 +96,7 @@ class SharedModel:
         outputs = answer if type(answer) is dict else {"": answer}
         if like is not None:
             outputs = {name: _to_tensor(array, like) for name, array in outputs.items()}
-        return Answer(_skeleton.join(self._interface.outputs, outputs), version)
+        return Answer(tree.join(self._interface.outputs, outputs), version)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_plain and len(args) == 1 and not kwargs:

@@ -1,11 +1,11 @@
 """PyTorch: any model, any number of workers and trainings, one CUDA context."""
 
-from .._model import SharedModel
+from .._serving.shared_model import SharedModel
 from ._batches import Batches, batches
 from ._cuda import lean_context
-from ._graphed import graphed
-from ._recording import GraphError
-from ._share import share
+from ._graphed.graphed import graphed
+from ._graphed.recording import GraphError
+from ._share.share import share
 from ._state import bind
 
 __all__ = [

@@ -12,9 +12,10 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from . import _cuda, _optimizers
-from ._guards import Guard, Reads, is_same
-from ._recording import GraphError, Recording, detached
+from .. import _cuda
+from . import optimizers
+from .guards import Guard, Reads, is_same
+from .recording import GraphError, Recording, detached
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class _Graphed:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.step = step
-        self.optimizers = _optimizers.Optimizers()
+        self.optimizers = optimizers.Optimizers()
         self._variants: dict[tuple[Any, ...], list[_Variant]] = {}
         self._on_cpu = False
         self._debt = 0
@@ -100,7 +101,7 @@ class _Graphed:
             self._note_change(call, change)
         if (
             self._on_cpu
-            or _optimizers.is_listening()
+            or optimizers.is_listening()
             or not torch.cuda.is_initialized()
             or self._is_full()
         ):
@@ -145,7 +146,7 @@ class _Graphed:
             self.stream = _cuda.borrow_stream(self, self.device)
         reads = Reads()
         with _cuda.detour(self.stream), _on_this_thread(), reads.watching():
-            result = detached(_optimizers.listen(self._around_optimizer, run))
+            result = detached(optimizers.listen(self._around_optimizer, run))
         roots = {"the step": self.step, "arguments": call.others}
         guard = Guard(reads, roots, self.optimizers.in_graph)
         self._on_cpu = not (guard.uses_gpu or any(tensor.is_cuda for tensor in call.tensors))

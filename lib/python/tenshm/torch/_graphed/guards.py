@@ -26,13 +26,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .. import _core
+from ... import _core
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, np.generic)
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib")),
     *(os.path.dirname(str(module.__file__)) + os.sep for module in (torch, np)),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
     "<frozen ",
 )
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ._guards import is_same
+from .guards import is_same
 
 # These have one kernel for the whole update, which reads its learning rate from device memory.
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

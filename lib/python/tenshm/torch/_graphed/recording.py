@@ -12,9 +12,10 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from .. import _core
-from . import _cuda, _optimizers
-from ._guards import Reads
+from ... import _core
+from .. import _cuda
+from .guards import Reads
+from .optimizers import Optimizers, listen, parameters_of
 
 # A call into PyTorch costs as much as a launch, so small results are allocated many at a time.
 _SPARE_BYTES, _MAX_SPARES = 16 << 10, 64
@@ -68,7 +69,7 @@ class _Output:
 class _Recorder:
     """Captures a step, and cuts the graph wherever an optimizer or a scheduler needs Python."""
 
-    def __init__(self, optimizers: _optimizers.Optimizers, device: torch.device) -> None:
+    def __init__(self, optimizers: Optimizers, device: torch.device) -> None:
         self._optimizers, self._device = optimizers, device
         self.generator = torch.cuda.default_generators[device.index]
         self._capture = _cuda.Capture(self.generator)
@@ -78,7 +79,7 @@ class _Recorder:
 
     def record(self, run: Callable[[], Any], schedulers: Sequence[Any]) -> Any:
         with self._deferring(schedulers), self._capture.running():
-            result = detached(_optimizers.listen(self._around_optimizer, run))
+            result = detached(listen(self._around_optimizer, run))
             self._end_graph()
         return result
 
@@ -107,7 +108,7 @@ class _Recorder:
     def _around_optimizer(self, optimizer: Optimizer, has_closure: bool) -> Callable[[], None]:
         if has_closure:
             raise GraphError("the step gives its optimizer a closure; run it without graphed()")
-        parameters = _optimizers.parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         grads = list(map(_grad_of, parameters))
         self.stepped_on.update(map(id, grads))
         if self._optimizers.admit(optimizer):
@@ -126,7 +127,7 @@ class Recording:
         tensors: Sequence[torch.Tensor],
         leaves: list[torch.Tensor],
         reads: Reads,
-        optimizers: _optimizers.Optimizers,
+        optimizers: Optimizers,
         stream: torch.cuda.Stream,
     ) -> None:
         """Capture step(tensors), which may give gradients to `leaves`. Nothing runs on the GPU."""

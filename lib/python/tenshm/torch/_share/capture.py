@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._arrays import Entry
-from .._serve import _name_of_key
-from . import _cuda, _probe
-from ._probe import Caller, Tensors
+from ..._data.arrays import Entry
+from ..._serving.serve import _name_of_key
+from .. import _cuda
+from . import probe
+from .probe import Caller, Tensors
 
 # Unlike any number that a graph would fill a tensor with, so that the word that has it is found.
 _SEED = 0x5EED_7E45_0A11
@@ -75,19 +76,19 @@ class Lane:
         self._mode = _NormalWithoutWait if normal else contextlib.nullcontext
         self._seed_words: dict[int, torch.Tensor] = {}
         with _cuda.detour(self._stream), _cuda.drawing_from(self._generator):
-            self._inputs = _probe.repeat(row, sizes[0])
+            self._inputs = probe.repeat(row, sizes[0])
             self._graphs = {rows: self._capture(rows) for rows in sizes}
 
     def _capture(self, rows: int) -> _Graph:
-        inputs = _probe.cut(self._inputs, slice(rows))
-        self._function(warming := _probe.clone(inputs))
+        inputs = probe.cut(self._inputs, slice(rows))
+        self._function(warming := probe.clone(inputs))
         # A model that changes its inputs would go on changing the rows that pad a batch.
         changes_inputs = any(tensor._version for tensor in warming.values())
         del warming
         capture = _cuda.Capture(self._generator, self._pool)
         with capture.running():
             with self._mode():
-                outputs = self._function(_probe.clone(inputs) if changes_inputs else inputs)
+                outputs = self._function(probe.clone(inputs) if changes_inputs else inputs)
             # Nor may a bad row stay, to pad later batches and set off their alarms.
             if (alarm := self._function.alarm) is not None:
                 for name, tensor in inputs.items():
@@ -97,13 +98,13 @@ class Lane:
     def verify(self, limits: Mapping[str, int]) -> None:
         """Compare each graph with the model, on rows that it was not captured with."""
         with _cuda.detour(self._stream), _cuda.drawing_from(self._generator):
-            for name, rows in _probe.vary(self._row, max(self._graphs), limits, 3).items():
+            for name, rows in probe.vary(self._row, max(self._graphs), limits, 3).items():
                 self._inputs[name].copy_(rows)
             for size, (_, outputs, _) in self._graphs.items():
                 self._generator.manual_seed(_SEED)
-                expected = self._function(_probe.clone(_probe.cut(self._inputs, slice(size))))
+                expected = self._function(probe.clone(probe.cut(self._inputs, slice(size))))
                 self._replay(size)
-                if not _probe.agree(expected, outputs):
+                if not probe.agree(expected, outputs):
                     raise Mismatch(f"its graph for {size} row(s) gives other results than it does")
             self._stream.synchronize()
 
@@ -115,7 +116,7 @@ class Lane:
                 self._seed_words[rows] = args[0]
 
         self._generator.manual_seed(_SEED)
-        with _probe.Watcher(notice):
+        with probe.Watcher(notice):
             self._graphs[rows].graph.replay()
         if self._generator.get_offset() and rows not in self._seed_words:
             raise Mismatch("it draws, and this PyTorch does not show where a graph keeps its seed")
@@ -126,7 +127,7 @@ class Lane:
             (
                 graph.raw_cuda_graph_exec(),
                 number,
-                entries(_probe.cut(self._inputs, slice(rows))),
+                entries(probe.cut(self._inputs, slice(rows))),
                 entries(outputs),
                 _address(self._seed_words.get(rows)),
                 _address(alarm),

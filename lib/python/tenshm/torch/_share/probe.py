@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from .. import _skeleton
-from . import _cuda, _fence
+from ..._serving import tree
+from .. import _cuda
+from . import operand_checks
 
 Tensors = dict[str, torch.Tensor]
 Function = Callable[[Tensors], Tensors]
@@ -33,8 +34,8 @@ def _is_input(value: Any) -> bool:
 class Caller:
     """Calls a module with flat tensors, as the example shows, and flattens its result."""
 
-    outputs: _skeleton.Skeleton = None
-    around: _fence.Placement | None = None
+    outputs: tree.Skeleton = None
+    around: operand_checks.Placement | None = None
     alarm: torch.Tensor | None = None  # of the latest call, if that was fenced and captured
 
     def __init__(self, module: torch.nn.Module, method: str, example: Any) -> None:
@@ -53,7 +54,7 @@ class Caller:
         self.positions += map(str, range(len(self.positions), len(args)))
         self._by_position = self.positions[: len(args)]
         given = {name: x for name, x in zip(self.positions, args, strict=False) if x is not None}
-        self.inputs, self.example = _skeleton.split(given | kwargs, _is_input)
+        self.inputs, self.example = tree.split(given | kwargs, _is_input)
         if not self.example:
             raise ValueError("the example has no array; give one row of each of the model's inputs")
 
@@ -62,19 +63,19 @@ class Caller:
         if not self.around:
             yield
             return
-        fence = _fence.Fence(device, raises=not torch.cuda.is_current_stream_capturing())
+        fence = operand_checks.Fence(device, raises=not torch.cuda.is_current_stream_capturing())
         with self.around(fence):
             yield
         self.alarm = fence.alarm
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        kwargs = _skeleton.join(self.inputs, inputs)
+        kwargs = tree.join(self.inputs, inputs)
         args = [kwargs.pop(name, None) for name in self._by_position]
         function = self.module if self._method == "forward" else getattr(self.module, self._method)
         first = next(iter(inputs.values()))
         with torch.no_grad(), self._fenced(first.device):
             result = function(*args, **kwargs)
-        skeleton, outputs = _skeleton.split(result, torch.is_tensor)
+        skeleton, outputs = tree.split(result, torch.is_tensor)
         self.outputs = self.outputs or skeleton
         if skeleton != self.outputs or not outputs:
             raise TypeError("a shared model must give tensors, nested in the same way at each call")
@@ -191,7 +192,7 @@ class Dice:
             return clone(function(clone(inputs)))
 
 
-class Watcher(_fence.DispatchMode):
+class Watcher(operand_checks.DispatchMode):
     """Calls `notice` with each operation, its arguments and its result."""
 
     def __init__(self, notice: Callable[[Any, tuple[Any, ...], Any], None]) -> None:

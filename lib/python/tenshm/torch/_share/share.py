@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _core
-from .._arrays import Entry
-from .._dataset import Weights
-from .._handle import flags
-from .._model import Interface, SharedModel
-from .._serve import Server, _describe_exception, _flatten, _write_signature
-from . import _cuda, _fence, _lanes, _probe, _state
-from ._probe import Tensors
+from ... import _core
+from ..._data.arrays import Entry
+from ..._data.dataset import Weights
+from ..._handle import flags
+from ..._serving.serve import Server, _describe_exception, _flatten, _write_signature
+from ..._serving.shared_model import Interface, SharedModel
+from .. import _cuda, _state
+from . import capture, operand_checks, probe
+from .probe import Tensors
 
 # Lanes let one batch's transfers overlap another's work. Where rows are small, a batch's time is
 # mostly latency, and more lanes pay for their memory.
@@ -52,13 +53,13 @@ class _Service:
 
     def __init__(self, model: torch.nn.Module, example: Any, method: str, device: torch.device):
         self.device = device
-        self.caller = _probe.Caller(_private_copy(model, self.device), method, example)
+        self.caller = probe.Caller(_private_copy(model, self.device), method, example)
         self.row = {
             name: _example_row(value, model, device) for name, value in self.caller.example.items()
         }
         self.caller.example = {}
-        self._dice = _probe.Dice(device)
-        self._lanes: list[_lanes.Lane] = []
+        self._dice = probe.Dice(device)
+        self._lanes: list[capture.Lane] = []
         self._mirrors: Tensors = {}
         self._results: dict[int, Tensors] = {}
         self._is_stateful = False
@@ -68,28 +69,28 @@ class _Service:
         caller, dice = self.caller, self._dice
         versions = {name: p._version for name, p in caller.module.named_parameters()}
         try:
-            dice.run(caller, _probe.repeat(self.row, 1))
+            dice.run(caller, probe.repeat(self.row, 1))
         except Exception as error:
             shapes = ", ".join(str([1, *row.shape]) for row in self.row.values())
             error.add_note(f"share() called the model on {shapes}: the example, with a batch axis.")
             raise
-        self.survey = _probe.survey(caller, self.row, model, dice)
-        if self.device.type == "cuda" and _fence.is_needed(self.survey.operations):
+        self.survey = probe.survey(caller, self.row, model, dice)
+        if self.device.type == "cuda" and operand_checks.is_needed(self.survey.operations):
             with dice.loaded():
-                caller.around = _fence.place(
-                    lambda: caller(_probe.repeat(self.row, 1)), self.device
+                caller.around = operand_checks.place(
+                    lambda: caller(probe.repeat(self.row, 1)), self.device
                 )
         self._written = {
             n for n, p in caller.module.named_parameters() if p._version != versions[n]
         }
-        if not _probe.is_repeatable(
-            caller, _probe.vary(self.row, 1, self.survey.index_limits, 0), dice
+        if not probe.is_repeatable(
+            caller, probe.vary(self.row, 1, self.survey.index_limits, 0), dice
         ):
             self._is_stateful = True
             caller.module = _private_copy(model, self.device)
             return "it gives other answers to the same input, and so must keep state between calls"
-        with _probe.without_zeros(caller.module):
-            return _probe.why_not_batch(caller, self.row, self.survey.index_limits, dice)
+        with probe.without_zeros(caller.module):
+            return probe.why_not_batch(caller, self.row, self.survey.index_limits, dice)
 
     def follow(self, weights: Weights) -> None:
         """Read the weights in place, but for what the model may write to or needs in one block."""
@@ -112,12 +113,12 @@ class _Service:
         if self._dice.draws_on_host:
             return "it draws random numbers on the CPU"
         sizes, normal = (
-            _lanes.batch_sizes(max_rows),
+            capture.batch_sizes(max_rows),
             torch.ops.aten.normal in self.survey.operations,
         )
         count = _LANES_FOR_SMALL_ROWS if self.survey.row_bytes <= _SMALL_ROW_BYTES else _LANES
         try:
-            lanes = [_lanes.Lane(self.caller, self.row, sizes, normal) for _ in range(count)]
+            lanes = [capture.Lane(self.caller, self.row, sizes, normal) for _ in range(count)]
             for lane in lanes:
                 lane.verify(self.survey.index_limits)
         except Exception as error:
@@ -148,7 +149,7 @@ class _Service:
         """The engine's function: for the CPU, and on a GPU for a batch that has no graph."""
         try:
             self._results[stream] = self._run(arrays, stream)
-            return _lanes.entries(self._results[stream])
+            return capture.entries(self._results[stream])
         except BaseException as error:
             return _describe_exception(error)
 

@@ -1,0 +1,29 @@
+pkglib_LTLIBRARIES += tenshm-formats.la
+tenshm_formats_la_SOURCES = \
+	lib/formats/catalog.c \
+	lib/formats/fill.c \
+	lib/formats/input/file.c \
+	lib/formats/input/gzip.c \
+	lib/formats/input/input.c \
+	lib/formats/input/lz4-frames.c \
+	lib/formats/input/lz4-stream.c \
+	lib/formats/load.c \
+	lib/formats/module.c \
+	lib/formats/progress.c \
+	lib/formats/readers/detect.c \
+	lib/formats/readers/folder.c \
+	lib/formats/readers/idx.c \
+	lib/formats/readers/npy-header.c \
+	lib/formats/readers/npy.c \
+	lib/formats/readers/npz.c \
+	lib/formats/readers/raw.c \
+	lib/formats/readers/safetensors-header.c \
+	lib/formats/readers/safetensors.c \
+	lib/formats/readers/shards.c \
+	lib/formats/readers/unsupported.c \
+	lib/formats/transpose.c \
+	lib/formats/writers/npy.c \
+	lib/formats/writers/output.c \
+	lib/formats/writers/safetensors.c
+tenshm_formats_la_LIBADD = libcommon.la libtenshm.la $(FORMATS_LIBS)
+tenshm_formats_la_LDFLAGS = $(module_ldflags)

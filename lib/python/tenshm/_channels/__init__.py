@@ -1,0 +1,1 @@
+"""Rings, queues, dicts and the Manager, and how objects travel through them."""

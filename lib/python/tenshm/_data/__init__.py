@@ -1,0 +1,1 @@
+"""Datasets and weights, and the arrays that go into them."""

@@ -1,0 +1,1 @@
+"""Servers, their clients, and the handle to a shared model."""

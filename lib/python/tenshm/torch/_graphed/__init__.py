@@ -1,0 +1,1 @@
+"""graphed(): replaying a training step as a CUDA graph."""

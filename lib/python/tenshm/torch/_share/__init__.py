@@ -1,0 +1,1 @@
+"""share(): serving a module to other processes."""
