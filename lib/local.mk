@@ -4,7 +4,7 @@ include_HEADERS = lib/tenshm.h
 lib_LTLIBRARIES = libtenshm.la
 libtenshm_la_SOURCES =
 libtenshm_la_LIBADD = libcore.la libcommon.la libconvert.la -lm
-libtenshm_la_LDFLAGS = $(installed_ldflags) -version-info 0:0:0 -no-undefined -Wl,-z,nodelete \
+libtenshm_la_LDFLAGS = $(installed_ldflags) -version-info 1:0:0 -no-undefined -Wl,-z,nodelete \
 	-Wl,--version-script=$(srcdir)/lib/tenshm.map
 
 # libcommon has no state of its own, so modules can link it too. libcore is the segment layer, which

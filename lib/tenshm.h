@@ -53,6 +53,14 @@
  * long. The library keeps no pointer that it is given, unless the comment says what must outlive
  * what. In a struct of options zero is the default, and where all are optional NULL will do.
  *
+ * ## Structs
+ *
+ * No struct ever changes its size or moves a field, so a compiled program runs with every later
+ * library of the same soname. A struct that may gain fields ends in `reserved`, from which they are
+ * taken. Start each struct that you fill in from an initialiser, such as {0}, or from zeroed
+ * memory: a call refuses one whose `reserved` is not zero, with -EINVAL. In a struct that the
+ * library fills in, it is zero. Only a message that you put needs no such care.
+ *
  * ## Errors
  *
  * A call that can fail returns 0 or a negative errno, and leaves its `out` untouched on failure.
@@ -160,6 +168,7 @@ struct tenshm_object {
     uint64_t device_bytes; /**< GPU memory that it takes, likewise. */
     bool kept;             /**< It lives until removed. */
     bool held;             /**< Some process has it open. */
+    uint64_t reserved[8];
 };
 
 /** Describe one object, without holding it. Never loads CUDA. */
@@ -182,6 +191,8 @@ struct tenshm_observation {
      */
     const int *holders;
     size_t holder_count;
+
+    uint64_t reserved[8];
 };
 
 /**
@@ -240,6 +251,7 @@ struct tenshm_device_info {
     char name[128];
     uint64_t total_bytes;
     bool shares_memory; /**< Datasets and weights can live on it. */
+    uint64_t reserved[8];
 };
 
 /**
@@ -332,6 +344,8 @@ struct tenshm_array {
      * such as "'<U5'". The array is then U8, and its last axis spans one element's bytes.
      */
     const char *numpy_dtype;
+
+    uint64_t reserved[4];
 };
 
 /** Bytes at an array's `data`, or UINT64_MAX if its dtype or shape is impossible. */
@@ -377,6 +391,7 @@ struct tenshm_dataset_options {
     const struct tenshm_note *metadata;
     size_t metadata_count;
     void *stream; /**< Copies from or to a GPU follow this CUDA stream. */
+    uint64_t reserved[8];
 };
 
 /* -- Making one -- */
@@ -625,6 +640,8 @@ struct tenshm_source {
      * "F32:-1,28,28", where -1 stands for the axis that the size decides. NULL for other formats.
      */
     const char *raw;
+
+    uint64_t reserved[8];
 };
 
 /** Watches a long load or save. All zeros watches nothing. */
@@ -642,6 +659,7 @@ struct tenshm_load_options {
     struct tenshm_dataset_options dataset; /**< Its metadata goes on top of the files' own. */
     struct tenshm_progress progress;
     bool must_lock; /**< Datasets only: publish nothing unless TENSHM_PIN_RAM can be had. */
+    uint64_t reserved[8];
 };
 
 /**
@@ -721,6 +739,7 @@ struct tenshm_ring_options {
     unsigned producers;
     /** Never end a wait because the other side is gone: someone will replace it. */
     bool patient;
+    uint64_t reserved[8];
 };
 
 /** A message, and the tag that its producer gave it. */
@@ -729,6 +748,7 @@ struct tenshm_message {
     size_t size;
     uint64_t tag;
     unsigned lane; /**< Set on receipt. Producers that run at once have different lanes. */
+    uint64_t reserved[2];
 };
 
 /** Create an empty ring. It takes more of /dev/shm as it needs it. */
@@ -836,6 +856,7 @@ struct tenshm_ring_stats {
     uint64_t producers;      /**< Alive now. */
     bool has_consumer;
     bool ended;
+    uint64_t reserved[8];
 };
 
 /** Read the counters, through any handle. Puts and gets do no extra work for this. */
@@ -870,6 +891,7 @@ struct tenshm_queue_options {
      */
     bool redeliver;
     bool patient; /**< Producers and takers that are killed will be replaced. */
+    uint64_t reserved[8];
 };
 
 /** Plain data: a copy, in any process, serves for tenshm_queue_done(). */
@@ -881,6 +903,7 @@ struct tenshm_job {
     unsigned attempt; /**< 1 the first time that it is handed out. */
     unsigned taker;   /**< The library's, as is the next. */
     uint64_t receipt;
+    uint64_t reserved[2];
 };
 
 /** Create an empty queue. It takes more of /dev/shm as it needs it. */
@@ -986,6 +1009,7 @@ struct tenshm_queue_stats {
     uint64_t max_jobs;
     bool redeliver;
     bool ended;
+    uint64_t reserved[8];
 };
 
 /** Read the counters, through any handle. Puts and gets do no extra work for this. */
@@ -1024,6 +1048,7 @@ struct tenshm_item {
      * with a label lies past this cursor, since that one may be its equal.
      */
     const struct tenshm_cursor *labels_seen;
+    uint64_t reserved[4];
 };
 
 /**
@@ -1038,6 +1063,7 @@ struct tenshm_entry {
     /** Set by the calls that choose the key. They follow the value in the buffer. */
     struct tenshm_bytes key, label;
     size_t needed; /**< The capacity that the call needs. */
+    uint64_t reserved[4];
 };
 
 /** Create an empty dict. It takes more of /dev/shm as it needs it. */
@@ -1110,6 +1136,7 @@ int tenshm_dict_length(struct tenshm_dict *dict, uint64_t *out);
 struct tenshm_cursor {
     bool keys_only;    /**< Copy no values: entries have a size of 0. */
     uint64_t place[3]; /**< The library's. */
+    uint64_t reserved[4];
 };
 
 /**
@@ -1125,6 +1152,7 @@ int tenshm_dict_next(struct tenshm_dict *dict, struct tenshm_cursor *cursor, voi
 struct tenshm_dict_stats {
     uint64_t length;
     uint64_t writes; /**< Values stored since it was created. */
+    uint64_t reserved[8];
 };
 
 /** Read the counters, through any handle. Reads and writes do no extra work for this. */
@@ -1154,6 +1182,7 @@ struct tenshm_answer {
     const struct tenshm_array *arrays; /**< Each has as many rows as the request had. */
     size_t count;
     uint64_t version; /**< The weights that computed all of it; 0 if the server has none. */
+    uint64_t reserved[4];
 };
 
 /** Connect, waiting up to `timeout` for the server to appear. */
@@ -1211,6 +1240,7 @@ struct tenshm_server_options {
     bool keep_version; /**< Never refresh the weights. */
     /** Any text for clients to read, such as what a request looks like. May be NULL. */
     const char *description;
+    uint64_t reserved[16];
 };
 
 /** Create a server that takes over `engine`, even on failure. Requests wait until it is run. */
@@ -1247,6 +1277,7 @@ struct tenshm_server_stats {
     uint64_t clients;
     int pid; /**< In the server's own PID namespace. */
     bool alive;
+    uint64_t reserved[16];
 };
 
 /** Read a server's counters, from any process, at no cost to it. */
@@ -1295,6 +1326,8 @@ struct tenshm_engine {
     unsigned depth;    /**< With poll(): batches that may run at once, to TENSHM_MAX_DEPTH. */
     uint64_t max_rows; /**< Larger requests are cut into several batches. 0 is no limit. */
     bool unbatched;    /**< Never join requests: for a model whose rows affect each other. */
+
+    uint64_t reserved[16];
 };
 
 /* -- Inside an engine -- */
@@ -1304,6 +1337,7 @@ struct tenshm_piece {
     uint64_t rows;
     const void *inputs[TENSHM_MAX_CALL_ARRAYS];
     void *outputs[TENSHM_MAX_CALL_ARRAYS]; /**< Set by tenshm_batch_declare(). */
+    uint64_t reserved[4];
 };
 
 /** The inputs' names, dtypes and shapes, with the whole batch's rows, and no `data`. */
@@ -1344,6 +1378,7 @@ struct tenshm_dense_options {
     double input_scale;
     /** Let the GPU round products to TF32. */
     bool tf32;
+    uint64_t reserved[8];
 };
 
 /**
@@ -1377,6 +1412,7 @@ struct tenshm_graph {
      * its inputs, since they will pad later batches.
      */
     const bool *alarm;
+    uint64_t reserved[8];
 };
 
 /**
@@ -1403,6 +1439,8 @@ struct tenshm_graph_options {
     tenshm_compute_fn compute;      /**< Optional. Without it, what no graph fits is refused. */
     void (*destroy)(void *context); /**< Optional. Called once nothing runs, even on failure. */
     void *context;
+
+    uint64_t reserved[16];
 };
 
 /**
@@ -1491,6 +1529,8 @@ struct tenshm_pool_options {
      * start, other than by tenshm_pool_signal(). 0 means 5, and UINT_MAX never gives up.
      */
     unsigned max_failures;
+
+    uint64_t reserved[16];
 };
 
 /** A worker has started or ended. */
@@ -1500,6 +1540,7 @@ struct tenshm_pool_event {
     bool ended;
     bool replaced; /**< It ended, and another is to take its rank. */
     int status;    /**< If it ended: its exit status, or minus the signal that killed it. */
+    uint64_t reserved[2];
 };
 
 /**
@@ -1645,6 +1686,8 @@ struct tenshm_train_options {
     const char *out;
     bool resume;  /**< Go on from the sweep in `out`, if there is one. */
     bool replace; /**< Start again, and replace the sweep in `out` or weights of another shape. */
+
+    uint64_t reserved[16];
 };
 
 /** No message in `metrics` is longer. */
@@ -1667,6 +1710,7 @@ struct tenshm_trial {
     uint64_t epochs; /**< Whole epochs that its weights have had. */
     bool diverged;   /**< A loss or a weight stopped being finite, in the epoch after those. */
     struct tenshm_score train, test; /**< Of its last whole epoch. */
+    uint64_t reserved[8];
 };
 
 /**

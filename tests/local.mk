@@ -4,7 +4,7 @@ suites = \
 	tests/lib/segment tests/lib/kinds tests/lib/dataset tests/lib/weights tests/lib/files \
 	tests/lib/ring tests/lib/ring-deaths tests/lib/queue tests/lib/queue-deaths tests/lib/dict \
 	tests/lib/dict-threads tests/lib/channel-model tests/lib/channel-kill tests/lib/channel-memory \
-	tests/lib/server tests/lib/dense tests/lib/graph tests/lib/pool \
+	tests/lib/server tests/lib/dense tests/lib/graph tests/lib/pool tests/lib/abi \
 	tests/command/command tests/command/workers tests/command/tail tests/command/mem \
 	tests/command/top tests/command/doctor \
 	tests/system/kill-steps tests/system/shortages tests/system/memory-limit tests/system/users \
@@ -15,6 +15,7 @@ gpu_suites = \
 	tests/lib/train-gpu tests/command/observe-gpu tests/system/system-gpu \
 	tests/system/chaos/chaos-gpu
 scripts = \
+	tests/lib/exports \
 	tests/system/fault-points \
 	tests/models/check \
 	tests/command/formats/test_names.py \
@@ -106,5 +107,6 @@ tests_fuzz_fuzzer_DEPENDENCIES = $(fuzzed_objects)
 tests_fuzz_fuzzer_LDADD = $(fuzzed_objects) $(FORMATS_LIBS) -lm
 tests_fuzz_fuzzer_LDFLAGS = $(installed_ldflags) -fsanitize=fuzzer
 
-EXTRA_DIST += tests/command/formats tests/install tests/models tests/python tests/system/fault-points
+EXTRA_DIST += tests/command/formats tests/install tests/lib/exports tests/models tests/python \
+	tests/system/fault-points
 CLEANFILES += $(EXTRA_PROGRAMS)

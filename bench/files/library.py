@@ -21,11 +21,16 @@ class Array(c.Structure):
         ("records", c.c_uint64),
         ("offsets", c.c_void_p),
         ("numpy_dtype", c.c_char_p),
+        ("reserved", c.c_uint64 * 4),
     )
 
 
+class Source(c.Structure):
+    _fields_ = (("path", c.c_char_p), ("zeros", c.c_uint64 * 10))
+
+
 class LoadOptions(c.Structure):
-    _fields_ = (("flags", c.c_uint), ("device", c.c_int), ("zeros", c.c_void_p * 16))
+    _fields_ = (("flags", c.c_uint), ("device", c.c_int), ("zeros", c.c_uint64 * 22))
 
 
 _library = c.CDLL(os.path.abspath(".libs/libtenshm.so"))
@@ -49,7 +54,7 @@ def copy(to: int, to_device: int, source: Array, size: int) -> None:
 class Dataset:
     def __init__(self, name: str, path: Path, device: int) -> None:
         self._handle = c.c_void_p()
-        source = (c.c_char_p * 3)(bytes(path))
+        source = c.byref(Source(bytes(path)))
         options = c.byref(LoadOptions(device=device))
         out, load = c.byref(self._handle), _library.tenshm_dataset_load
         _check(load(name.encode(), source, _SIZE(1), options, c.c_double(), out))

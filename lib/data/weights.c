@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/fault.h"
 #include "core/os/wait.h"
+#include "core/reserved.h"
 #include "data/dataset/dataset.h"
 
 enum { LAYOUT = 1 };
@@ -147,6 +148,7 @@ static int create(const char *name, struct tsm_draft draft, const struct tsm_fil
 int tenshm_weights_create(const char *name, const struct tenshm_array *arrays, size_t count,
                           const struct tenshm_dataset_options *options, struct tenshm_weights **out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     AUTO_WEIGHTS struct tenshm_weights *weights = NULL;
     TSM_TRY(create(name, tsm_draft_of(arrays, count, options), NULL, &weights));
     *out = TSM_TAKE(weights);
@@ -243,6 +245,7 @@ static int publish(struct tenshm_weights *weights, struct tsm_draft draft,
 int tenshm_weights_publish(struct tenshm_weights *weights, const struct tenshm_array *arrays,
                            size_t count, const struct tenshm_dataset_options *options)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     int code = publish(weights, tsm_draft_of(arrays, count, options), NULL);
     return code < 0 ? explain(weights, code) : 0;
 }

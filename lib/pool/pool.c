@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "core/error.h"
+#include "core/reserved.h"
 #include "core/util.h"
 #include "pool/launch.h"
 #include "pool/protocol.h"
@@ -24,6 +25,7 @@ struct tenshm_pool {
 
 static int check_options(const struct tenshm_pool_options *options)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_pool_options, options));
     if (options->workers < 1 || options->workers > TENSHM_MAX_WORKERS)
         return tsm_fail(EINVAL, "a pool has 1 to %d workers, not %u", TENSHM_MAX_WORKERS,
                         options->workers);

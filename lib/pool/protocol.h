@@ -11,7 +11,7 @@
 
 #define TSM_POOL_SOCKET "TENSHM_POOL_SOCKET" /* In a spawned supervisor's environment. */
 #define TSM_POOL_GRACE TSM_SECOND            /* From SIGTERM to SIGKILL. */
-#define TSM_POOL_PROTOCOL 1
+#define TSM_POOL_PROTOCOL 2
 
 /* The owner's first packet. */
 struct tsm_pool_plan {

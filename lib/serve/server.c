@@ -5,6 +5,7 @@
 
 #include "core/lifetime/reap.h"
 #include "core/os/threads.h"
+#include "core/reserved.h"
 #include "core/segment/member.h"
 
 TSM_DEFINE_CLEANUP(struct tenshm_server, tenshm_server_close)
@@ -23,6 +24,7 @@ static void evict_if_dead(const struct tsm_name *name)
 
 static int check_options(const struct tenshm_server_options *options)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_server_options, options));
     if (options->flags & ~(unsigned)TENSHM_REPLACE)
         return tsm_fail(EINVAL, "a server takes no flag but TENSHM_REPLACE");
     if (options->description && strlen(options->description) > TENSHM_MAX_DESCRIPTION)
@@ -55,6 +57,7 @@ static int open_for_clients(struct tenshm_server *server, const char *text,
 static int adopt_engine(struct tenshm_server *server)
 {
     struct tenshm_engine *engine = &server->engine;
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_engine, engine));
     if (!engine->start || engine->depth > TENSHM_MAX_DEPTH || engine->device < TENSHM_HOST)
         return tsm_fail(EINVAL,
                         "an engine needs start(), a depth of at most %d, and a device that is "

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "core/error.h"
+#include "core/reserved.h"
 #include "core/segment/member.h"
 #include "data/array.h"
 
@@ -94,6 +95,7 @@ int tsm_signature_of(struct tsm_signature *out, const struct tenshm_array *array
     TSM_TRY(tsm_check_array_count(count));
     out->count = 0;
     for (size_t i = 0; i < count; i++) {
+        TSM_TRY(TSM_CHECK_RESERVED(tenshm_array, &arrays[i]));
         TSM_TRY(tsm_signature_add(out, &arrays[i]));
         if (arrays[i].shape[0] != rows)
             return tsm_fail(EINVAL,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/os/wait.h"
+#include "core/reserved.h"
 #include "engines/dense/backend.h"
 
 /* How long the caller goes without control. A GPU idles briefly between stretches. */
@@ -42,6 +43,7 @@ static uint64_t batches_in(const struct tenshm_trainer *trainer, uint64_t rows)
 
 static int check_request(const struct tenshm_train_options *options)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_train_options, options));
     if (!options || !options->dataset || !options->input || !options->labels)
         return tsm_fail(EINVAL, "give a dataset, and the names of its inputs and its labels");
     if (options->resume && (!options->out || options->replace))

@@ -1,5 +1,6 @@
 /* Reading a dict with no lock: copy first, and then check that the copy counts. */
 #include "channel/dict/dict.h"
+#include "core/reserved.h"
 
 void tsm_dict_want(struct tenshm_dict *dict, struct visit *visit, tsm_ref ref)
 {
@@ -192,6 +193,7 @@ static int try_next(const struct query *query, struct tenshm_cursor *cursor, str
 int tenshm_dict_next(struct tenshm_dict *dict, struct tenshm_cursor *cursor, void *buffer,
                      size_t capacity, struct tenshm_entry *out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_cursor, cursor));
     struct query query = {.dict = dict, .buffer = buffer, .capacity = capacity, .out = out};
     struct visit visit = {0};
     if (!cursor->place[END]) /* Pairs with count_up(): only the last may not be committed yet. */

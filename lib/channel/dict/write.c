@@ -1,5 +1,6 @@
 /* Changing a dict, under a lock that passes on when its holder dies. */
 #include "channel/dict/dict.h"
+#include "core/reserved.h"
 
 /* A stream is this many writes, each this soon after the last. One that is interrupted rests. */
 #define STREAM_WRITES 16
@@ -252,6 +253,7 @@ TSM_HOT int swap(struct tenshm_dict *dict, const struct tenshm_item *item, uint6
 int tenshm_dict_swap(struct tenshm_dict *dict, const struct tenshm_item *item, uint64_t expected,
                      double timeout)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_item, item));
     TSM_TRY(lock(dict, timeout));
     return unlock(dict, swap(dict, item, expected));
 }
@@ -293,6 +295,7 @@ static int add(struct tenshm_dict *dict, const struct tenshm_item *named, int64_
 int tenshm_dict_add(struct tenshm_dict *dict, const struct tenshm_item *item, int64_t amount,
                     double timeout, int64_t *sum)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_item, item));
     TSM_TRY(lock(dict, timeout));
     return unlock(dict, add(dict, item, amount, sum));
 }

@@ -1,6 +1,8 @@
 /* A queue as a whole: opening it, ending it, and counting its jobs. */
 #include "channel/queue/queue.h"
 
+#include "core/reserved.h"
+
 TSM_DEFINE_CLEANUP(struct tenshm_queue, tenshm_queue_close)
 
 int tsm_queue_count_taken(struct tenshm_queue *queue, uint64_t *out)
@@ -44,6 +46,7 @@ static int start_list(struct tenshm_queue *queue)
 int tenshm_queue_create(const char *name, const struct tenshm_queue_options *options,
                         struct tenshm_queue **out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_queue_options, options));
     struct tenshm_queue_options chosen = options ? *options : (struct tenshm_queue_options){0};
     TSM_CLEANUP(tenshm_queue_close_pointer)
     struct tenshm_queue *queue = tsm_handle_new(sizeof(*queue));

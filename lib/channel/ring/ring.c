@@ -1,6 +1,8 @@
 /* A ring as a whole: opening it, ending it, and looking after it. */
 #include "channel/ring/ring.h"
 
+#include "core/reserved.h"
+
 #define SMALLEST_LANE ((size_t)4 << 10)
 #define DEFAULT_LANE ((size_t)256 << 10)
 #define LARGEST_LANE ((size_t)1 << 30)
@@ -22,6 +24,7 @@ static int attach(struct tenshm_ring *ring)
 int tenshm_ring_create(const char *name, const struct tenshm_ring_options *options,
                        struct tenshm_ring **out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_ring_options, options));
     struct tenshm_ring_options chosen = options ? *options : (struct tenshm_ring_options){0};
     size_t bytes = chosen.lane_bytes ? chosen.lane_bytes : DEFAULT_LANE;
     if (bytes < SMALLEST_LANE || bytes > LARGEST_LANE)

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/lifetime/lifetime-link.h"
 #include "core/os/wait.h"
+#include "core/reserved.h"
 #include "core/segment/member.h"
 #include "data/dataset/dataset.h"
 
@@ -147,6 +148,7 @@ int tenshm_dataset_declare(const char *name, const struct tenshm_array *arrays, 
                            const struct tenshm_dataset_options *options,
                            struct tenshm_dataset **out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     struct tsm_name parsed;
     TSM_TRY(tsm_name_new(name, &parsed));
     struct tsm_draft draft = tsm_draft_of(arrays, count, options);

@@ -1,6 +1,7 @@
 /* Loading and saving live in a module, so that a worker maps no decompressor. */
 #include "core/error.h"
 #include "core/os/module.h"
+#include "core/reserved.h"
 #include "formats/formats.h"
 
 #define CALL_FORMATS(member, ...)                                                                  \
@@ -10,16 +11,27 @@
         return ((const struct tsm_formats *)table)->member(__VA_ARGS__);                           \
     } while (0)
 
+static int check_load(const struct tenshm_source *sources, size_t count,
+                      const struct tenshm_load_options *options)
+{
+    for (size_t i = 0; i < count; i++)
+        TSM_TRY(TSM_CHECK_RESERVED(tenshm_source, &sources[i]));
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_load_options, options));
+    return options ? TSM_CHECK_RESERVED(tenshm_dataset_options, &options->dataset) : 0;
+}
+
 int tenshm_dataset_load(const char *name, const struct tenshm_source *sources, size_t count,
                         const struct tenshm_load_options *options, double timeout,
                         struct tenshm_dataset **out)
 {
+    TSM_TRY(check_load(sources, count, options));
     CALL_FORMATS(load_dataset, name, sources, count, options, timeout, out);
 }
 
 int tenshm_weights_load(const char *name, const struct tenshm_source *sources, size_t count,
                         const struct tenshm_load_options *options, struct tenshm_weights **out)
 {
+    TSM_TRY(check_load(sources, count, options));
     CALL_FORMATS(load_weights, name, sources, count, options, tsm_weights_put, out);
 }
 

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/lifetime/build-election.h"
 #include "core/os/wait.h"
+#include "core/reserved.h"
 #include "data/dataset/dataset.h"
 
 struct recipe {
@@ -92,6 +93,7 @@ int tenshm_dataset_once(const char *name, const char *key, tenshm_build_fn build
                         const struct tenshm_dataset_options *options, double timeout,
                         struct tenshm_dataset **out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     struct recipe recipe = {.key = key, .build = build, .context = context};
     if (options)
         recipe.options = *options;

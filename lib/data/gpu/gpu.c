@@ -73,7 +73,7 @@ int tsm_gpu_wait(const struct tsm_gpu *gpu, const struct tsm_fence *fence)
 static int inspect_gpu(int device, struct tenshm_device_info *out)
 {
     const struct tsm_cuda *cuda;
-    struct tenshm_device_info info;
+    struct tenshm_device_info info = {0};
     TSM_TRY(tsm_cuda_load(&cuda));
     TSM_TRY(cuda->inspect(device, &info));
     *out = info;

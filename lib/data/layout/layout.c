@@ -3,6 +3,7 @@
 #include <sys/auxv.h>
 
 #include "core/list.h"
+#include "core/reserved.h"
 #include "data/layout/json.h"
 
 int tsm_layout_check_count(size_t count)
@@ -15,6 +16,7 @@ int tsm_layout_check_count(size_t count)
 
 int tsm_layout_check_array(const struct tenshm_array *array)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_array, array));
     const char *name = array->name;
     if (!tenshm_dtype_name(array->dtype))
         return tsm_fail_array(name, "has no valid dtype");

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/os/module.h"
+#include "core/reserved.h"
 #include "data/array.h"
 #include "data/gpu/gpu.h"
 #include "engines/dense/backend.h"
@@ -208,6 +209,7 @@ static int start_backend(struct dense *dense, const struct tsm_backend_setup *se
 int tenshm_dense_engine(struct tenshm_weights *weights, const struct tenshm_dense_options *options,
                         struct tenshm_engine *out)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_dense_options, options));
     TSM_CLEANUP(destroy_pointer) struct dense *dense = calloc(1, sizeof(*dense));
     if (!dense)
         return tsm_fail_memory();

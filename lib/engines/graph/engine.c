@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/os/module.h"
+#include "core/reserved.h"
 #include "data/array.h"
 #include "data/gpu/gpu.h"
 #include "engines/graph/launcher.h"
@@ -185,6 +186,7 @@ static bool is_array_count(size_t count)
 
 static int check_graph(const struct tenshm_graph *graph, int device)
 {
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_graph, graph));
     if (!graph->exec || graph->lane >= TENSHM_MAX_DEPTH || !is_array_count(graph->input_count) ||
         !is_array_count(graph->output_count) || rows_of(graph) == 0 || rows_of(graph) > UINT32_MAX)
         return tsm_fail(EINVAL,
@@ -202,6 +204,7 @@ static int copy_arrays(const struct tenshm_array **out, const struct tenshm_arra
     if (!(*out = copies))
         return tsm_fail_memory();
     for (size_t i = 0; i < count; i++) {
+        TSM_TRY(TSM_CHECK_RESERVED(tenshm_array, &from[i]));
         copies[i] = from[i];
         if (!(copies[i].name = strdup(from[i].name ? from[i].name : "")))
             return tsm_fail_memory();
@@ -243,6 +246,7 @@ static int adopt_mirrors(struct graphs *graphs, const struct tenshm_graph_option
         return tsm_fail_memory();
     for (size_t i = 0; i < options->mirror_count; i++) {
         const struct tenshm_array *to = &options->mirrors[i];
+        TSM_TRY(TSM_CHECK_RESERVED(tenshm_array, to));
         const struct tenshm_array *from = tenshm_dataset_array(state, to->name ? to->name : "");
         if (!from)
             return -EINVAL;
@@ -282,6 +286,7 @@ int tenshm_graph_engine(const struct tenshm_graph_options *options, struct tensh
                               .compute = options->compute,
                               .destroy_context = options->destroy,
                               .context = options->context};
+    TSM_TRY(TSM_CHECK_RESERVED(tenshm_graph_options, options));
     TSM_TRY(adopt_graphs(graphs, options));
     TSM_TRY(adopt_mirrors(graphs, options));
     TSM_TRY(start_launcher(graphs));
