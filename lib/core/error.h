@@ -28,26 +28,26 @@ static inline int tsm_negative(int code)
     return code < 0 ? code : -EIO;
 }
 
-struct tsm_message {
+struct tsm_saved_error {
     char text[TSM_ERROR_SIZE];
 };
 
-static inline struct tsm_message tsm_save_message(void)
+static inline struct tsm_saved_error tsm_save_error(void)
 {
-    struct tsm_message saved;
+    struct tsm_saved_error saved;
     memccpy(saved.text, tenshm_error(), '\0', sizeof(saved.text));
     return saved;
 }
 
-static inline void tsm_restore_message(const struct tsm_message *saved)
+static inline void tsm_restore_error(const struct tsm_saved_error *saved)
 {
     tenshm_error_set("%s", saved->text);
 }
 
 /* For cleanup, which often follows a failure whose message the caller has yet to read. */
-#define TSM_KEEP_MESSAGE                                                                           \
-    __attribute__((cleanup(tsm_restore_message), unused)) struct tsm_message kept_ =               \
-        tsm_save_message()
+#define TSM_PRESERVE_ERROR                                                                         \
+    __attribute__((cleanup(tsm_restore_error), unused)) struct tsm_saved_error kept_ =             \
+        tsm_save_error()
 
 /* Return from the enclosing function if `call` fails. */
 #define TSM_TRY(call)                                                                              \

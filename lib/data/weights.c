@@ -115,7 +115,7 @@ static int prepare_version(struct tenshm_weights *weights, struct tsm_draft draf
     else if (version->has_blanks)
         return tsm_fail(EINVAL, "an array has no data; give every array's");
     /* A handle that only publishes never needs the GPU's memory mapped again. */
-    tsm_vram_unmap(&version->vram, filler ? TSM_FENCE_ALL : TSM_FENCE_NONE);
+    tsm_vram_unmap(&version->vram, filler ? TSM_ALL_GPU_WORK : TSM_NO_GPU_WORK);
     tsm_dataset_point_arrays(version);
     TSM_TRY(link_version(weights, version, part));
     version->writable = false;
@@ -237,7 +237,7 @@ static int publish(struct tenshm_weights *weights, struct tsm_draft draft,
     TSM_AUTO_DATASET struct tenshm_dataset *next = NULL;
     TSM_TRY(prepare_version(weights, draft, filler, &part, &next));
     /* The last step that can fail comes first, so that a failure publishes nothing. */
-    TSM_TRY(tsm_dataset_advance(dataset, next, TSM_FENCE_ALL));
+    TSM_TRY(tsm_dataset_advance(dataset, next, TSM_ALL_GPU_WORK));
     weights->version = make_current(weights, part);
     return 0;
 }
@@ -302,14 +302,14 @@ int tenshm_weights_map(struct tenshm_weights *weights, struct tenshm_dataset **o
     return 0;
 }
 
-static int refresh(struct tenshm_weights *weights, const struct tsm_fence *fence)
+static int refresh(struct tenshm_weights *weights, const struct tsm_gpu_work *pending)
 {
     if (tenshm_weights_latest(weights) == weights->version)
         return 0;
     uint64_t version;
     TSM_AUTO_DATASET struct tenshm_dataset *next = NULL;
     int code = attach_current(weights, &next, &version);
-    if (code < 0 || (code = tsm_dataset_advance(weights->dataset, next, fence)) < 0)
+    if (code < 0 || (code = tsm_dataset_advance(weights->dataset, next, pending)) < 0)
         return explain(weights, code);
     weights->version = version;
     return 0;
@@ -317,12 +317,12 @@ static int refresh(struct tenshm_weights *weights, const struct tsm_fence *fence
 
 int tenshm_weights_refresh(struct tenshm_weights *weights)
 {
-    return refresh(weights, TSM_FENCE_ALL);
+    return refresh(weights, TSM_ALL_GPU_WORK);
 }
 
 int tenshm_weights_refresh_after(struct tenshm_weights *weights, void *const *streams, size_t count)
 {
-    return refresh(weights, &(struct tsm_fence){.streams = streams, .count = count});
+    return refresh(weights, &(struct tsm_gpu_work){.streams = streams, .count = count});
 }
 
 const struct tenshm_dataset *tenshm_weights_describe(const struct tenshm_weights *weights)

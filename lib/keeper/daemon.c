@@ -23,7 +23,7 @@ struct ward {
 };
 
 struct keeper {
-    const char *space;
+    const char *ns;
     int claim, socket;
     struct tsm_file claim_file;
     struct ward *wards;
@@ -180,7 +180,7 @@ static void answer_until(struct keeper *keeper, int64_t until)
 static bool sweep(struct keeper *keeper)
 {
     struct tsm_reaping tally = {0};
-    tsm_sweep(keeper->space, &tally);
+    tsm_reap_namespace(keeper->ns, &tally);
     drop_needless_wards(keeper);
     return tally.mortal > 0 || keeper->wards;
 }
@@ -188,7 +188,7 @@ static bool sweep(struct keeper *keeper)
 static void close_post(struct keeper *keeper)
 {
     tsm_close_fd(&keeper->socket);
-    tsm_post_remove(keeper->space, keeper->claim);
+    tsm_post_remove(keeper->ns, keeper->claim);
     tsm_close_fd(&keeper->claim);
 }
 
@@ -240,11 +240,11 @@ int main(int argc, char **argv)
     close_inherited_fds();
     raise_limit(RLIMIT_NOFILE);
     raise_limit(RLIMIT_MEMLOCK);
-    keeper.space = argv[1];
+    keeper.ns = argv[1];
 
     /* One more sweep after leaving finds whatever was created while we still seemed to be there. */
     do
         keep(&keeper);
-    while (sweep(&keeper) && tsm_post_open(keeper.space, &keeper.claim, &keeper.socket) == 0);
+    while (sweep(&keeper) && tsm_post_open(keeper.ns, &keeper.claim, &keeper.socket) == 0);
     return 0;
 }

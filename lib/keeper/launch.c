@@ -77,16 +77,16 @@ static void prepare_launch(struct launch *launch, int claim, int socket)
 }
 
 /* The starter opens the post and hands it over, so the keeper can be written to at once. */
-static int launch_keeper(const char *space)
+static int launch_keeper(const char *ns)
 {
     TSM_AUTO_CLOSE int claim = -1, socket = -1;
-    int code = tsm_post_open(space, &claim, &socket);
+    int code = tsm_post_open(ns, &claim, &socket);
     if (code < 0)
         return code == -EBUSY ? 0 : code;
 
     /* Moved above the numbers that it could otherwise be overwritten at. */
     TSM_AUTO_CLOSE int high_socket = fcntl(socket, F_DUPFD_CLOEXEC, TSM_POST_SOCKET_FD + 1);
-    struct launch launch = {.arguments = {"tenshm-keeper", (char *)space, NULL}};
+    struct launch launch = {.arguments = {"tenshm-keeper", (char *)ns, NULL}};
     prepare_launch(&launch, claim, high_socket);
     int error = high_socket < 0 ? EMFILE : spawn_orphan(&launch);
     posix_spawn_file_actions_destroy(&launch.actions);
@@ -94,23 +94,23 @@ static int launch_keeper(const char *space)
     if (error == 0)
         return 0;
     tsm_close_fd(&socket); /* If descriptors have run out, removing needs one. */
-    tsm_post_remove(space, claim);
+    tsm_post_remove(ns, claim);
     errno = error;
     return tsm_fail_errno("cannot start %s", launch.path);
 }
 
-uint64_t tsm_keeper_identity(const char *space)
+uint64_t tsm_keeper_identity(const char *ns)
 {
-    return tsm_claim_identity(TSM_KEEPER_ROLE, space);
+    return tsm_claim_identity(TSM_KEEPER_ROLE, ns);
 }
 
-int tsm_keeper_ensure(const char *space)
+int tsm_keeper_ensure(const char *ns)
 {
-    if (tsm_keeper_identity(space) != 0)
+    if (tsm_keeper_identity(ns) != 0)
         return 0;
     /* A child forked now would keep the claim, and so hide the keeper's death. */
     tsm_fork_lock();
-    int code = launch_keeper(space);
+    int code = launch_keeper(ns);
     tsm_fork_unlock();
     return code;
 }

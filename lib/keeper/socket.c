@@ -43,13 +43,13 @@ static int remove_socket(void *unused, const char *path, const struct stat *stat
     return 0;
 }
 
-int tsm_post_open(const char *space, int *claim, int *socket_fd)
+int tsm_post_open(const char *ns, int *claim, int *socket_fd)
 {
-    TSM_AUTO_CLOSE int claimed = tsm_claim_take(TSM_KEEPER_ROLE, space);
+    TSM_AUTO_CLOSE int claimed = tsm_claim_take(TSM_KEEPER_ROLE, ns);
     TSM_TRY(claimed);
-    int bound = tsm_role_each(SOCKET_ROLE, space, remove_socket, NULL); /* A dead keeper's. */
-    if (bound < 0 || (bound = tsm_role_make(SOCKET_ROLE, space, bind_at, NULL)) < 0) {
-        tsm_claim_end(TSM_KEEPER_ROLE, space, claimed);
+    int bound = tsm_role_each(SOCKET_ROLE, ns, remove_socket, NULL); /* A dead keeper's. */
+    if (bound < 0 || (bound = tsm_role_make(SOCKET_ROLE, ns, bind_at, NULL)) < 0) {
+        tsm_claim_end(TSM_KEEPER_ROLE, ns, claimed);
         return bound;
     }
     *claim = tsm_take_fd(&claimed);
@@ -63,12 +63,12 @@ bool tsm_post_is_current(int claim)
     return fstat(claim, &status) == 0 && status.st_nlink > 0;
 }
 
-void tsm_post_remove(const char *space, int claim)
+void tsm_post_remove(const char *ns, int claim)
 {
     if (!tsm_post_is_current(claim))
         return;
-    tsm_role_each(SOCKET_ROLE, space, remove_socket, NULL);
-    tsm_claim_end(TSM_KEEPER_ROLE, space, claim);
+    tsm_role_each(SOCKET_ROLE, ns, remove_socket, NULL);
+    tsm_claim_end(TSM_KEEPER_ROLE, ns, claim);
 }
 
 /* Letters carry descriptors. Looking again shows that no stranger had the name in between. */
@@ -84,12 +84,12 @@ static int connect_to(void *sender, const char *path, const struct stat *before)
     return tsm_shm_is_ours(path, &after) && after.st_ino == before->st_ino ? code : -ENOENT;
 }
 
-int tsm_post_connect(const char *space)
+int tsm_post_connect(const char *ns)
 {
     TSM_AUTO_CLOSE int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (sender < 0)
         return -errno;
-    int found = tsm_role_each(SOCKET_ROLE, space, connect_to, &sender);
+    int found = tsm_role_each(SOCKET_ROLE, ns, connect_to, &sender);
     TSM_TRY(found);
     return found ? tsm_take_fd(&sender) : -ENOENT;
 }

@@ -31,16 +31,16 @@ struct tsm_letter {
 };
 
 /* Take the claim and bind the socket. -EBUSY, with no message, if a keeper has them. */
-int tsm_post_open(const char *space, int *claim, int *socket);
+int tsm_post_open(const char *ns, int *claim, int *socket);
 
 /* Whether the claim's file is still there. If it was deleted, another keeper may have started. */
 bool tsm_post_is_current(int claim);
 
 /* Remove the post's files. Its descriptors are still to be closed. */
-void tsm_post_remove(const char *space, int claim);
+void tsm_post_remove(const char *ns, int claim);
 
 /* A socket that leads to the keeper and to no other user, or a negative errno. */
-int tsm_post_connect(const char *space);
+int tsm_post_connect(const char *ns);
 
 /* Never waits. 0, or a negative errno with no message. */
 int tsm_post_send(int socket, const struct tsm_letter *letter);

@@ -83,7 +83,7 @@ static _Noreturn void run_forked(const struct tenshm_pool_options *options, int 
     _exit(status);
 }
 
-static int fork_self(const struct tenshm_pool_options *options, struct tsm_own_fd *far_end,
+static int fork_self(const struct tenshm_pool_options *options, struct tsm_clofork_fd *far_end,
                      pid_t *out)
 {
     fflush(NULL); /* Or every worker would write what is buffered again. */
@@ -91,7 +91,7 @@ static int fork_self(const struct tenshm_pool_options *options, struct tsm_own_f
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    *out = tsm_fork_keeping(far_end);
+    *out = tsm_fork_keeping_fd(far_end);
     if (*out == 0)
         run_forked(options, socket);
     int result = *out < 0 ? tsm_fail_errno("cannot start a pool") : 0;
@@ -100,16 +100,16 @@ static int fork_self(const struct tenshm_pool_options *options, struct tsm_own_f
 }
 
 /* If the owner has closed its stdio, neither end may take its place. */
-static bool adopt_above_stdio(struct tsm_own_fd *own, int fd)
+static bool adopt_above_stdio(struct tsm_clofork_fd *own, int fd)
 {
     int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (moved >= 0)
-        tsm_own_fd_adopt(own, moved);
+        tsm_clofork_adopt(own, moved);
     return moved >= 0;
 }
 
 /* A child that another thread forked meanwhile would hold the socket, and hide a death. */
-static int open_socket(struct tsm_own_fd *near_end, struct tsm_own_fd *far_end)
+static int open_socket(struct tsm_clofork_fd *near_end, struct tsm_clofork_fd *far_end)
 {
     int ends[2] = {-1, -1};
     tsm_fork_lock();
@@ -122,10 +122,10 @@ static int open_socket(struct tsm_own_fd *near_end, struct tsm_own_fd *far_end)
     return result;
 }
 
-static int launch(const struct tenshm_pool_options *options, struct tsm_own_fd *socket,
+static int launch(const struct tenshm_pool_options *options, struct tsm_clofork_fd *socket,
                   pid_t *supervisor)
 {
-    TSM_CLEANUP(tsm_own_fd_close) struct tsm_own_fd far_end = {0};
+    TSM_CLEANUP(tsm_clofork_close) struct tsm_clofork_fd far_end = {0};
     TSM_TRY(open_socket(socket, &far_end));
     struct tsm_pool_plan plan = {TSM_POOL_PROTOCOL, options->workers, options->restart,
                                  options->max_failures ? options->max_failures
@@ -139,11 +139,11 @@ static int launch(const struct tenshm_pool_options *options, struct tsm_own_fd *
     return spawn_program(options->argv, options->environment, far_end.fd, supervisor);
 }
 
-int tsm_pool_launch(const struct tenshm_pool_options *options, struct tsm_own_fd *socket,
+int tsm_pool_launch(const struct tenshm_pool_options *options, struct tsm_clofork_fd *socket,
                     pid_t *supervisor)
 {
     int result = launch(options, socket, supervisor);
     if (result < 0)
-        tsm_own_fd_close(socket);
+        tsm_clofork_close(socket);
     return result;
 }

@@ -7,5 +7,5 @@
 #include "tenshm.h"
 
 /* Gives the supervisor's pid and the owner's end of the socket, with the plan already sent. */
-int tsm_pool_launch(const struct tenshm_pool_options *options, struct tsm_own_fd *socket,
+int tsm_pool_launch(const struct tenshm_pool_options *options, struct tsm_clofork_fd *socket,
                     pid_t *supervisor);

@@ -13,7 +13,7 @@
 #include "pool/protocol.h"
 
 struct tenshm_pool {
-    struct tsm_own_fd socket; /* Closed in forked children, which do not own the pool. */
+    struct tsm_clofork_fd socket; /* Closed in forked children, which do not own the pool. */
     pid_t supervisor;
     char program[256];
     bool answered; /* The supervisor has got as far as supervising. */
@@ -196,7 +196,7 @@ void tenshm_pool_close(struct tenshm_pool *pool)
         return;
     if (pool->socket.open)
         dismiss_supervisor(pool);
-    tsm_own_fd_close(&pool->socket);
+    tsm_clofork_close(&pool->socket);
     free(pool);
 }
 

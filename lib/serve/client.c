@@ -180,13 +180,13 @@ static int await_answer(struct tenshm_client *client, int64_t deadline)
 {
     if (is_answered(client))
         return 0;
-    TSM_CLEANUP(tsm_signals_release) struct tsm_held_signals signals = {0};
+    TSM_CLEANUP(tsm_signals_unblock) struct tsm_blocked_signals signals = {0};
     int64_t now = tsm_now(), hold_from = now + INSTANT;
     int64_t sleep_from =
         now + atomic_load_explicit(&client->shared->patience, memory_order_relaxed);
     for (; !is_answered(client); now = tsm_now()) {
         if (now >= hold_from)
-            tsm_signals_hold(&signals);
+            tsm_signals_block(&signals);
         if (server_is_gone(client, now, deadline))
             return is_answered(client) ? 0 : fail_dead(client);
         if (now >= deadline)
@@ -338,7 +338,7 @@ int tenshm_client_send_range(struct tenshm_client *client, const struct tenshm_d
     range->id = dataset->segment.id;
     range->first_row = first_row;
     /* With its namespace, which need not be the server's. */
-    char *colon = stpcpy(range->dataset, name->space);
+    char *colon = stpcpy(range->dataset, name->ns);
     *colon = ':';
     stpcpy(colon + 1, tsm_name_local(name));
     for (size_t i = 0; i < count; i++)

@@ -16,7 +16,7 @@ static void close_where(struct tsm_sources *sources,
                 continue;
             }
             *link = source->next;
-            tsm_dataset_close_after(source->dataset, TSM_FENCE_NONE);
+            tsm_dataset_close_after(source->dataset, TSM_NO_GPU_WORK);
             free(source);
             sources->count--;
         }
@@ -27,7 +27,7 @@ static void close_where(struct tsm_sources *sources,
 static bool is_unwanted(const struct tsm_source *source)
 {
     const struct tsm_segment *segment = &source->dataset->segment;
-    return !tsm_is_held(segment->fd) && !tsm_segment_is_wanted(segment);
+    return !tsm_is_held(segment->fd) && !tsm_segment_outlives_handle(segment);
 }
 
 static bool always(const struct tsm_source *source)

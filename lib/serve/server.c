@@ -18,7 +18,7 @@ static void evict_if_dead(const struct tsm_name *name)
     if (tsm_server_attach(name, 0, &segment, &shared) < 0)
         return;
     if (!tsm_server_is_alive(&segment, shared))
-        tsm_retire(name, segment.id, NULL);
+        tsm_remove_name(name, segment.id, NULL);
     tsm_server_detach(&segment, &shared);
 }
 
@@ -138,7 +138,7 @@ static int end_service(struct tenshm_server *server)
     }
     if (server->segment.published) {
         tsm_server_shut(server);
-        tsm_retire(&server->segment.name, server->segment.id, NULL);
+        tsm_remove_name(&server->segment.name, server->segment.id, NULL);
     }
     /* The engine goes first: it waits for whatever a failure left running on the regions. */
     if (server->engine.destroy)

@@ -91,12 +91,12 @@ static uint32_t raise_flag(struct tsm_bell *bell)
 }
 
 static int sleep_until(const struct tsm_waiter *waiter, int64_t deadline,
-                       struct tsm_held_signals *signals)
+                       struct tsm_blocked_signals *signals)
 {
     uint32_t raised = 0;
     int64_t nap_ends = 0; /* By the clock, since a late wake-up can cut a nap short. */
     for (;;) {
-        tsm_signals_hold(signals);
+        tsm_signals_block(signals);
         uint32_t word = raise_flag(waiter->bell);
         int64_t now = tsm_now();
         int result = look_around(waiter);
@@ -125,8 +125,8 @@ static int await(const struct tsm_waiter *waiter, struct tsm_limit *limit)
     int result = waiter->sleeps_at_once ? 0 : spin(waiter);
     if (result)
         return result;
-    TSM_CLEANUP(tsm_signals_release) struct tsm_held_signals signals = {0};
-    tsm_signals_hold(&signals);
+    TSM_CLEANUP(tsm_signals_unblock) struct tsm_blocked_signals signals = {0};
+    tsm_signals_block(&signals);
     int64_t started = tsm_now();
     if (!waiter->sleeps_at_once &&
         (result = yield_until(waiter, started, tsm_limit_deadline(limit))))

@@ -155,7 +155,7 @@ int tenshm_ring_watch(struct tenshm_ring *ring, double timeout, struct tenshm_me
             return tsm_ring_fail_ended(ring);
         if (deserted)
             return tsm_fail(ENOENT, "nobody else has the ring '%s'", tenshm_ring_name(ring));
-        if ((deserted = !tsm_segment_is_wanted(&ring->channel.space.segment)))
+        if ((deserted = !tsm_segment_outlives_handle(&ring->channel.space.segment)))
             continue;
         /* To sleep on the bell would cost the producers a system call. */
         result = tsm_back_off((int64_t)tsm_max(started, tsm_now() - TSM_TICK_PERIOD), deadline);

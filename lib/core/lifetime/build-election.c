@@ -78,7 +78,7 @@ static int offer_to(void *context, const struct tsm_name *name)
     const struct offer *offer = context;
     struct tsm_file file;
     TSM_AUTO_CLOSE int room = tsm_file_open(name->path, false, &file);
-    if (room >= 0 && (file.id != offer->ours->id || tsm_segment_is_wanted(offer->ours)))
+    if (room >= 0 && (file.id != offer->ours->id || tsm_segment_outlives_handle(offer->ours)))
         tsm_lend(name, offer->built->fd, room, &(struct tenshm_loan){0});
     return 0;
 }
@@ -90,12 +90,12 @@ void tsm_room_offer(const struct tsm_segment *built, const struct tsm_segment *r
 
 void tsm_room_leave(struct tsm_segment *room)
 {
-    TSM_KEEP_MESSAGE;
+    TSM_PRESERVE_ERROR;
     struct tsm_name name = room->name;
     struct tsm_file file;
-    bool ends_loan = room->published && !tsm_segment_is_wanted(room) &&
+    bool ends_loan = room->published && !tsm_segment_outlives_handle(room) &&
                      tsm_file_describe(room->fd, &file) == 0 && file.links > 1;
     tsm_segment_close(room);
     if (ends_loan) /* Now, and not at the keeper's next round. */
-        tsm_sweep(name.space, &(struct tsm_reaping){0});
+        tsm_reap_namespace(name.ns, &(struct tsm_reaping){0});
 }

@@ -16,7 +16,7 @@ int tsm_lend(const struct tsm_name *sibling, int lent, int carrier, struct tensh
     tsm_name_of_loan(sibling, loan.carrier, loan.ticket, &link);
     if (tsm_file_link(lent, link.path) < 0)
         return tsm_fail_errno("cannot create %s", link.path);
-    tsm_keeper_ensure(sibling->space);
+    tsm_keeper_ensure(sibling->ns);
     *out = loan;
     return 0;
 }
@@ -38,7 +38,7 @@ int tenshm_lend(const char *name, uint64_t id, const char *carrier, struct tensh
         return tsm_fail(ENOENT, "'%s' has been replaced by another object", name);
     TSM_AUTO_CLOSE int carrying = open_named(carrier, &carrier_name, &carrier_file);
     TSM_TRY(carrying);
-    if (strcmp(lent_name.space, carrier_name.space) != 0)
+    if (strcmp(lent_name.ns, carrier_name.ns) != 0)
         return tsm_fail(EINVAL, "'%s' cannot carry '%s', which is in another namespace", carrier,
                         name);
     return tsm_lend(&lent_name, lent, carrying, out);

@@ -150,20 +150,20 @@ static int sweep_one(void *context, const struct tsm_name *name)
     return 0;
 }
 
-int tsm_sweep(const char *space, struct tsm_reaping *tally)
+int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally)
 {
     do {
         tally->mortal = 0;
         tally->loans_ended = false;
-        TSM_TRY(tsm_name_each(space, sweep_one, tally));
+        TSM_TRY(tsm_name_each(ns, sweep_one, tally));
     } while (tally->loans_ended);
     return 0;
 }
 
-int tsm_collect(const char *space, struct tsm_reaping *tally)
+int tsm_collect(const char *ns, struct tsm_reaping *tally)
 {
-    TSM_TRY(tsm_sweep(space, tally));
-    tsm_keeper_tidy(space);
+    TSM_TRY(tsm_reap_namespace(ns, tally));
+    tsm_keeper_tidy(ns);
     return 0;
 }
 
@@ -179,7 +179,7 @@ static int try_lock_name(const struct tsm_name *name, int fd, int *claim)
         return 0;
     if (tsm_lock_probe(fd, TSM_NAME_BYTE) != F_RDLCK || !tsm_lock(fd, F_RDLCK, TSM_NAME_BYTE, 1))
         return -EBUSY;
-    *claim = tsm_claim_take(REMOVER, name->space);
+    *claim = tsm_claim_take(REMOVER, name->ns);
     if (*claim >= 0)
         return 0;
     tsm_unlock_all(fd);
@@ -218,16 +218,16 @@ static int try_retire(const struct tsm_name *name, uint64_t id, const char *succ
     TSM_TRY(lock_name(name, fd, &claim));
     int code = move_name(name, &file, successor);
     if (claim >= 0)
-        tsm_claim_end(REMOVER, name->space, claim);
+        tsm_claim_end(REMOVER, name->ns, claim);
     tsm_unlock_all(fd);
     TSM_TRY(code);
 
     if (reap_anchor(name, tsm_anchors_of(name, &file).number, &(struct tsm_reaping){0}) == -EEXIST)
-        tsm_keeper_ensure(name->space);
+        tsm_keeper_ensure(name->ns);
     return 0;
 }
 
-int tsm_retire(const struct tsm_name *name, uint64_t id, const char *successor)
+int tsm_remove_name(const struct tsm_name *name, uint64_t id, const char *successor)
 {
     int code;
     while ((code = try_retire(name, id, successor)) == -EAGAIN)

@@ -17,10 +17,10 @@ struct tsm_reaping {
 int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally);
 
 /* Reap a whole namespace. */
-int tsm_sweep(const char *space, struct tsm_reaping *tally);
+int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally);
 
 /* Sweep, and wait for the keeper, if there is one, to let go of what it kept for the dead. */
-int tsm_collect(const char *space, struct tsm_reaping *tally);
+int tsm_collect(const char *ns, struct tsm_reaping *tally);
 
 #define TSM_ANY_ID 0
 
@@ -29,4 +29,4 @@ int tsm_collect(const char *space, struct tsm_reaping *tally);
  * `successor`, unless that is NULL, gets the name in the same step. -ENOENT, with no message, if
  * the name is not that object's.
  */
-int tsm_retire(const struct tsm_name *name, uint64_t id, const char *successor);
+int tsm_remove_name(const struct tsm_name *name, uint64_t id, const char *successor);

@@ -12,17 +12,17 @@ struct path {
     char text[112];
 };
 
-static struct path plain_path(const char *role, const char *space)
+static struct path plain_path(const char *role, const char *ns)
 {
     struct path path;
     snprintf(path.text, sizeof(path.text), TSM_SHM_DIR "/tenshm-%.8s.%u.%.64s", role, geteuid(),
-             space);
+             ns);
     return path;
 }
 
-int tsm_role_each(const char *role, const char *space, tsm_shm_visit_fn visit, void *context)
+int tsm_role_each(const char *role, const char *ns, tsm_shm_visit_fn visit, void *context)
 {
-    struct path plain = plain_path(role, space);
+    struct path plain = plain_path(role, ns);
     struct stat status;
     int result = tsm_shm_is_ours(plain.text, &status) ? visit(context, plain.text, &status) : 0;
     if (result != 0)
@@ -32,16 +32,16 @@ int tsm_role_each(const char *role, const char *space, tsm_shm_visit_fn visit, v
     return tsm_shm_each(prefix, visit, context);
 }
 
-bool tsm_role_is_likely(const char *role, const char *space)
+bool tsm_role_is_likely(const char *role, const char *ns)
 {
     struct stat status;
-    return lstat(plain_path(role, space).text, &status) == 0;
+    return lstat(plain_path(role, ns).text, &status) == 0;
 }
 
-int tsm_role_make(const char *role, const char *space, int (*make)(void *context, const char *path),
+int tsm_role_make(const char *role, const char *ns, int (*make)(void *context, const char *path),
                   void *context)
 {
-    struct path path = plain_path(role, space);
+    struct path path = plain_path(role, ns);
     size_t length = strlen(path.text);
     int result = make(context, path.text);
     if (result != -EEXIST)
@@ -96,17 +96,17 @@ static int clear_rival(void *mine, const char *path, const struct stat *status)
  * Each candidate locks its file before it looks for the others', so no two can both see none. Each
  * that gives way looks once more afterwards, so the last of them to do so tries again.
  */
-int tsm_claim_take(const char *role, const char *space)
+int tsm_claim_take(const char *role, const char *ns)
 {
     for (;;) {
         struct tsm_file file;
-        TSM_AUTO_CLOSE int claim = tsm_role_make(role, space, lock_file, NULL);
+        TSM_AUTO_CLOSE int claim = tsm_role_make(role, ns, lock_file, NULL);
         TSM_TRY(claim);
         int code = tsm_file_describe(claim, &file);
-        if (code == 0 && (code = tsm_role_each(role, space, clear_rival, &file)) == 0)
+        if (code == 0 && (code = tsm_role_each(role, ns, clear_rival, &file)) == 0)
             return tsm_take_fd(&claim);
-        tsm_claim_end(role, space, claim);
-        if (code != -EBUSY || tsm_claim_identity(role, space) != 0)
+        tsm_claim_end(role, ns, claim);
+        if (code != -EBUSY || tsm_claim_identity(role, ns) != 0)
             return code;
     }
 }
@@ -116,12 +116,12 @@ static int unlink_if_same(void *wanted, const char *path, const struct stat *sta
     return status->st_ino == ((const struct stat *)wanted)->st_ino && unlink(path) == 0;
 }
 
-void tsm_claim_end(const char *role, const char *space, int claim)
+void tsm_claim_end(const char *role, const char *ns, int claim)
 {
-    TSM_KEEP_MESSAGE;
+    TSM_PRESERVE_ERROR;
     struct stat status;
     if (fstat(claim, &status) == 0)
-        tsm_role_each(role, space, unlink_if_same, &status);
+        tsm_role_each(role, ns, unlink_if_same, &status);
 }
 
 static int note_if_held(void *identity, const char *path, const struct stat *status)
@@ -135,9 +135,9 @@ static int note_if_held(void *identity, const char *path, const struct stat *sta
     return 1;
 }
 
-uint64_t tsm_claim_identity(const char *role, const char *space)
+uint64_t tsm_claim_identity(const char *role, const char *ns)
 {
     uint64_t identity = 0;
-    tsm_role_each(role, space, note_if_held, &identity);
+    tsm_role_each(role, ns, note_if_held, &identity);
     return identity;
 }

@@ -10,23 +10,23 @@
 #include "core/os/shm-file.h"
 
 /* Visit this user's files of a role. /dev/shm is listed only if the plain name does not end it. */
-int tsm_role_each(const char *role, const char *space, tsm_shm_visit_fn visit, void *context);
+int tsm_role_each(const char *role, const char *ns, tsm_shm_visit_fn visit, void *context);
 
 /* Whether anything has the plain name. If not, a file of the role is rare, and costly to find. */
-bool tsm_role_is_likely(const char *role, const char *space);
+bool tsm_role_is_likely(const char *role, const char *ns);
 
 /* Call `make` with the plain name, and if it gives -EEXIST, with one that nobody can guess. */
-int tsm_role_make(const char *role, const char *space, int (*make)(void *context, const char *path),
+int tsm_role_make(const char *role, const char *ns, int (*make)(void *context, const char *path),
                   void *context);
 
 /*
  * A claim is an exclusive lock on a role's file, which goes when its owner dies. Gives the
  * descriptor, or -EBUSY with no message if another process has the role or is about to.
  */
-int tsm_claim_take(const char *role, const char *space);
+int tsm_claim_take(const char *role, const char *ns);
 
 /* Remove the claim's file. Its descriptor is still to be closed. */
-void tsm_claim_end(const char *role, const char *space, int claim);
+void tsm_claim_end(const char *role, const char *ns, int claim);
 
 /* Differs from one claim to the next; 0 if nobody has the role. */
-uint64_t tsm_claim_identity(const char *role, const char *space);
+uint64_t tsm_claim_identity(const char *role, const char *ns);

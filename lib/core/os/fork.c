@@ -8,8 +8,8 @@ unsigned tsm_fork_epoch = 1;
 /* Not a recursive mutex: that records a thread id, which the child of a fork does not have. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local unsigned nesting;
-static struct tsm_own_fd *own_fds;
-static _Thread_local struct tsm_own_fd *kept_by_child;
+static struct tsm_clofork_fd *own_fds;
+static _Thread_local struct tsm_clofork_fd *kept_by_child;
 
 void tsm_fork_lock(void)
 {
@@ -23,17 +23,17 @@ void tsm_fork_unlock(void)
         pthread_mutex_unlock(&mutex);
 }
 
-void tsm_own_fd_adopt(struct tsm_own_fd *own, int fd)
+void tsm_clofork_adopt(struct tsm_clofork_fd *own, int fd)
 {
     tsm_fork_lock();
-    *own = (struct tsm_own_fd){.open = true, .fd = fd, .next = own_fds};
+    *own = (struct tsm_clofork_fd){.open = true, .fd = fd, .next = own_fds};
     if (own_fds)
         own_fds->previous = own;
     own_fds = own;
     tsm_fork_unlock();
 }
 
-void tsm_own_fd_close(struct tsm_own_fd *own)
+void tsm_clofork_close(struct tsm_clofork_fd *own)
 {
     tsm_fork_lock();
     if (own->open) {
@@ -42,12 +42,12 @@ void tsm_own_fd_close(struct tsm_own_fd *own)
         *(own->previous ? &own->previous->next : &own_fds) = own->next;
         if (own->next)
             own->next->previous = own->previous;
-        *own = (struct tsm_own_fd){0};
+        *own = (struct tsm_clofork_fd){0};
     }
     tsm_fork_unlock();
 }
 
-pid_t tsm_fork_keeping(struct tsm_own_fd *own)
+pid_t tsm_fork_keeping_fd(struct tsm_clofork_fd *own)
 {
     kept_by_child = own;
     pid_t child = fork();
@@ -59,7 +59,7 @@ static void enter_child(void)
 {
     tsm_fork_epoch++;
     while (own_fds)
-        tsm_own_fd_close(own_fds);
+        tsm_clofork_close(own_fds);
     tsm_fork_unlock();
 }
 

@@ -11,10 +11,10 @@
 extern unsigned tsm_fork_epoch;
 
 /* A descriptor that forked children close. It must not move while open. All zeros is closed. */
-struct tsm_own_fd {
+struct tsm_clofork_fd {
     bool open;
     int fd;
-    struct tsm_own_fd *previous, *next;
+    struct tsm_clofork_fd *previous, *next;
 };
 
 /* Keep other threads from forking. It nests, and also guards the library's few global lists. */
@@ -22,12 +22,12 @@ void tsm_fork_lock(void);
 void tsm_fork_unlock(void);
 
 /* Take over `fd`. Hold the fork lock from before it is opened, or a child may get a copy. */
-void tsm_own_fd_adopt(struct tsm_own_fd *own, int fd);
+void tsm_clofork_adopt(struct tsm_clofork_fd *own, int fd);
 
-void tsm_own_fd_close(struct tsm_own_fd *own);
+void tsm_clofork_close(struct tsm_clofork_fd *own);
 
 /*
  * fork(), but this one child keeps `own`, as a plain descriptor. Never fork with the fork lock
  * held: another thread may be waiting for it inside fork(), with other libraries' locks in hand.
  */
-pid_t tsm_fork_keeping(struct tsm_own_fd *own);
+pid_t tsm_fork_keeping_fd(struct tsm_clofork_fd *own);

@@ -193,7 +193,7 @@ static int fail_short(const char *name, uint64_t size, const struct headroom *ro
  * Measuring reads several files, so each measurement covers some of what is reserved after it, and
  * small reservations share its cost. Relaxed: a lost update only moves the next measurement.
  */
-int tsm_headroom_check(const char *name, uint64_t size)
+int tsm_memory_limit_check(const char *name, uint64_t size)
 {
     static _Atomic uint64_t credit = FIRST_CREDIT;
     uint64_t covered = atomic_load_explicit(&credit, memory_order_relaxed);

@@ -7,4 +7,4 @@
 #include <stdint.h>
 
 /* 0, or -ENOSPC if `size` more bytes for the object `name` would not fit in memory and swap. */
-int tsm_headroom_check(const char *name, uint64_t size);
+int tsm_memory_limit_check(const char *name, uint64_t size);

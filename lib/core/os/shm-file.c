@@ -116,7 +116,7 @@ int tsm_file_open_public(const struct tsm_name *name, struct tsm_file *out)
         return tsm_fail(EACCES,
                         "%s belongs to the uid %u, not %s; share datasets under your own uid, or "
                         "in a namespace that is not a number",
-                        name->path, out->owner, name->space);
+                        name->path, out->owner, name->ns);
     return tsm_take_fd(&fd);
 }
 

@@ -51,34 +51,34 @@ int64_t tsm_next_tick(int64_t now)
     return (now / TSM_TICK_PERIOD + 1) * TSM_TICK_PERIOD;
 }
 
-void tsm_signals_hold(struct tsm_held_signals *signals)
+void tsm_signals_block(struct tsm_blocked_signals *signals)
 {
     /* One that the processor raises while it is blocked kills, whatever its handler. */
     static const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    if (signals->are_held)
+    if (signals->are_blocked)
         return;
     sigset_t others;
     sigfillset(&others);
     for (size_t i = 0; i < TSM_COUNT(faults); i++)
         sigdelset(&others, faults[i]);
-    signals->are_held = pthread_sigmask(SIG_BLOCK, &others, &signals->before) == 0;
+    signals->are_blocked = pthread_sigmask(SIG_BLOCK, &others, &signals->before) == 0;
 }
 
-void tsm_signals_release(struct tsm_held_signals *signals)
+void tsm_signals_unblock(struct tsm_blocked_signals *signals)
 {
-    if (signals->are_held)
+    if (signals->are_blocked)
         pthread_sigmask(SIG_SETMASK, &signals->before, NULL);
-    signals->are_held = false;
+    signals->are_blocked = false;
 }
 
-int tsm_signals_deliver(struct tsm_held_signals *signals)
+int tsm_signals_deliver(struct tsm_blocked_signals *signals)
 {
     /* Not libc's ppoll(), in which a thread can be cancelled. */
-    bool was_handled = signals->are_held &&
+    bool was_handled = signals->are_blocked &&
                        syscall(SYS_ppoll, NULL, 0, &(struct timespec){0}, &signals->before,
                                (size_t)NSIG / 8) < 0 &&
                        errno == EINTR;
-    tsm_signals_release(signals);
+    tsm_signals_unblock(signals);
     return was_handled ? -EINTR : 0;
 }
 

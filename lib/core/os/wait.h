@@ -57,18 +57,18 @@ int tsm_await(const struct tsm_wait *wait);
  * A handler that runs while a wait is awake would go unreported, and the wait would sleep on. So a
  * wait holds signals back while it yields or looks around. All zeros holds none.
  */
-struct tsm_held_signals {
-    bool are_held;
+struct tsm_blocked_signals {
+    bool are_blocked;
     sigset_t before;
 };
 
-void tsm_signals_hold(struct tsm_held_signals *signals);
+void tsm_signals_block(struct tsm_blocked_signals *signals);
 
 /* Let them in again, for a wait that is over. Suits TSM_CLEANUP. */
-void tsm_signals_release(struct tsm_held_signals *signals);
+void tsm_signals_unblock(struct tsm_blocked_signals *signals);
 
 /* The same, just before a sleep: -EINTR if a handler ran for one. */
-int tsm_signals_deliver(struct tsm_held_signals *signals);
+int tsm_signals_deliver(struct tsm_blocked_signals *signals);
 
 /* Sleep while `*word` is `expected`, until a wake that shares a bit with `bits`. 0 or -EINTR. */
 int tsm_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint32_t bits, int64_t until);

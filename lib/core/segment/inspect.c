@@ -25,7 +25,7 @@ const char *tenshm_kind_name(enum tenshm_kind kind)
 static int fail_missing(const struct tsm_name *name)
 {
     return tsm_fail(ENOENT, "no object '%s' in the namespace '%s' (see `tenshm ls`)",
-                    tsm_name_local(name), name->space);
+                    tsm_name_local(name), name->ns);
 }
 
 static void add_current_part(const struct tsm_name *name, uint64_t anchor, uint64_t current,
@@ -100,10 +100,10 @@ static int compare_names(const void *left, const void *right)
 
 int tenshm_list(struct tenshm_object **out, size_t *count)
 {
-    char space[TSM_MAX_SPACE + 1];
-    TSM_TRY(tsm_default_space(space));
+    char ns[TSM_MAX_NAMESPACE + 1];
+    TSM_TRY(tsm_default_namespace(ns));
     struct listing listing = {0};
-    int code = tsm_name_each(space, list_one, &listing);
+    int code = tsm_name_each(ns, list_one, &listing);
     if (code < 0) {
         free(listing.objects.items);
         return code;
@@ -119,21 +119,21 @@ int tenshm_remove(const char *name)
 {
     struct tsm_name parsed;
     TSM_TRY(tsm_name_parse(name, &parsed));
-    int code = tsm_retire(&parsed, TSM_ANY_ID, NULL);
+    int code = tsm_remove_name(&parsed, TSM_ANY_ID, NULL);
     if (code < 0)
         return code == -ENOENT ? fail_missing(&parsed) : code;
     /* A keeper that this misses lets go at its next round. */
-    if (tsm_role_is_likely(TSM_KEEPER_ROLE, parsed.space))
-        tsm_keeper_tidy(parsed.space);
+    if (tsm_role_is_likely(TSM_KEEPER_ROLE, parsed.ns))
+        tsm_keeper_tidy(parsed.ns);
     return 0;
 }
 
 int tenshm_collect(size_t *removed, uint64_t *bytes)
 {
-    char space[TSM_MAX_SPACE + 1];
+    char ns[TSM_MAX_NAMESPACE + 1];
     struct tsm_reaping tally = {0};
-    TSM_TRY(tsm_default_space(space));
-    TSM_TRY(tsm_collect(space, &tally));
+    TSM_TRY(tsm_default_namespace(ns));
+    TSM_TRY(tsm_collect(ns, &tally));
     if (removed)
         *removed = tally.removed;
     if (bytes)

@@ -10,7 +10,7 @@ static int open_presence(struct tsm_segment *segment)
     tsm_fork_lock();
     int fd = segment->presence.open ? 0 : tsm_file_reopen(segment->fd, O_RDWR);
     if (fd > 0)
-        tsm_own_fd_adopt(&segment->presence, fd);
+        tsm_clofork_adopt(&segment->presence, fd);
     tsm_fork_unlock();
     return fd < 0 ? fd : 0;
 }

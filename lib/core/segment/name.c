@@ -19,34 +19,33 @@
 
 enum { ID_DIGITS = 16 };
 
-static int set_space(char space[TSM_MAX_SPACE + 1], const char *text, size_t length)
+static int set_space(char ns[TSM_MAX_NAMESPACE + 1], const char *text, size_t length)
 {
     /* With a dot in it, two objects could come to the same file name. */
-    if (length == 0 || length > TSM_MAX_SPACE || strspn(text, SPACE_CHARACTERS) < length)
+    if (length == 0 || length > TSM_MAX_NAMESPACE || strspn(text, SPACE_CHARACTERS) < length)
         return tsm_fail(EINVAL,
                         "bad namespace: $TENSHM_NAMESPACE, or what stands before a ':' in a name, "
                         "must be 1 to %d letters, digits, '_' or '-'",
-                        TSM_MAX_SPACE);
-    snprintf(space, TSM_MAX_SPACE + 1, "%.*s", (int)length, text);
+                        TSM_MAX_NAMESPACE);
+    snprintf(ns, TSM_MAX_NAMESPACE + 1, "%.*s", (int)length, text);
     return 0;
 }
 
-int tsm_default_space(char space[TSM_MAX_SPACE + 1])
+int tsm_default_namespace(char ns[TSM_MAX_NAMESPACE + 1])
 {
     const char *chosen = getenv("TENSHM_NAMESPACE");
     if (chosen && *chosen)
-        return set_space(space, chosen, strlen(chosen));
-    snprintf(space, TSM_MAX_SPACE + 1, "%u", geteuid());
+        return set_space(ns, chosen, strlen(chosen));
+    snprintf(ns, TSM_MAX_NAMESPACE + 1, "%u", geteuid());
     return 0;
 }
 
 /* Set the text and the path of a name whose namespace is set. */
 static void set_local(struct tsm_name *name, const char *local)
 {
-    snprintf(name->text, sizeof(name->text), "%s%s%.183s", name->qualified ? name->space : "",
+    snprintf(name->text, sizeof(name->text), "%s%s%.183s", name->qualified ? name->ns : "",
              name->qualified ? ":" : "", local);
-    snprintf(name->path, sizeof(name->path), TSM_SHM_DIR "/" PREFIX "%s.%.183s", name->space,
-             local);
+    snprintf(name->path, sizeof(name->path), TSM_SHM_DIR "/" PREFIX "%s.%.183s", name->ns, local);
 }
 
 static int split_space(const char *text, struct tsm_name *name, const char **local)
@@ -54,8 +53,8 @@ static int split_space(const char *text, struct tsm_name *name, const char **loc
     const char *colon = strchr(text, ':');
     name->qualified = colon != NULL;
     *local = colon ? colon + 1 : text;
-    return colon ? set_space(name->space, text, (size_t)(colon - text))
-                 : tsm_default_space(name->space);
+    return colon ? set_space(name->ns, text, (size_t)(colon - text))
+                 : tsm_default_namespace(name->ns);
 }
 
 static int check_local(const char *local, size_t length)
@@ -155,13 +154,13 @@ void tsm_name_of_loan(const struct tsm_name *sibling, uint64_t carrier, uint64_t
 
 const char *tsm_name_local(const struct tsm_name *name)
 {
-    return name->text + (name->qualified ? strlen(name->space) + 1 : 0);
+    return name->text + (name->qualified ? strlen(name->ns) + 1 : 0);
 }
 
 bool tsm_name_admits_owner(const struct tsm_name *name, unsigned owner)
 {
     char *end;
-    unsigned long long number = strtoull(name->space, &end, 10);
+    unsigned long long number = strtoull(name->ns, &end, 10);
     return name->qualified && (*end || number == owner);
 }
 
@@ -221,10 +220,10 @@ int tsm_name_each_like(const struct tsm_name *start, tsm_name_visit_fn visit, vo
     return tsm_shm_each(start->path, visit_path, &walk);
 }
 
-int tsm_name_each(const char *space, tsm_name_visit_fn visit, void *context)
+int tsm_name_each(const char *ns, tsm_name_visit_fn visit, void *context)
 {
     struct tsm_name start = {0};
-    TSM_TRY(set_space(start.space, space, strlen(space)));
+    TSM_TRY(set_space(start.ns, ns, strlen(ns)));
     set_local(&start, "");
     return tsm_name_each_like(&start, visit, context);
 }

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #define TSM_SHM_DIR "/dev/shm"
-#define TSM_MAX_SPACE 64
+#define TSM_MAX_NAMESPACE 64
 #define TSM_SERVER_SUFFIX "@server"
 
 /*
@@ -18,14 +18,14 @@
  * Each has another name to go to if another user has taken it, or is random from the start.
  */
 struct tsm_name {
-    char space[TSM_MAX_SPACE + 1];
+    char ns[TSM_MAX_NAMESPACE + 1];
     char text[256]; /* As users write it, with "NAMESPACE:" if they gave one. */
     char path[272];
     bool qualified; /* The namespace was given, so the owner may be another user. */
 };
 
 /* $TENSHM_NAMESPACE, else the uid. */
-int tsm_default_space(char space[TSM_MAX_SPACE + 1]);
+int tsm_default_namespace(char ns[TSM_MAX_NAMESPACE + 1]);
 
 int tsm_random(uint64_t *out);
 
@@ -63,7 +63,7 @@ bool tsm_name_is_part(const struct tsm_name *name, uint64_t *anchor, uint64_t *p
 typedef int (*tsm_name_visit_fn)(void *context, const struct tsm_name *name);
 
 /* Visit this user's files in a namespace, hidden ones too. */
-int tsm_name_each(const char *space, tsm_name_visit_fn visit, void *context);
+int tsm_name_each(const char *ns, tsm_name_visit_fn visit, void *context);
 
 /* The same for those whose names start with `start`. */
 int tsm_name_each_like(const struct tsm_name *start, tsm_name_visit_fn visit, void *context);

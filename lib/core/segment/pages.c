@@ -158,7 +158,7 @@ static int try_reserve(const struct tsm_segment *segment, uint64_t offset, uint6
         return tsm_fail_errno("cannot reserve memory for '%s'", segment->name.text);
     if (size > TSM_MIB && size > free_shm(segment))
         return fail_full(segment, size);
-    TSM_TRY(tsm_headroom_check(segment->name.text, size));
+    TSM_TRY(tsm_memory_limit_check(segment->name.text, size));
     if (size > TSM_MIB)
         ask_for_huge_pages(segment, offset, offset + size);
     int code = allocate(segment, offset, size);
@@ -171,7 +171,7 @@ int tsm_segment_reserve(const struct tsm_segment *segment, uint64_t offset, uint
     if (code != -ENOSPC)
         return code;
     /* What a run left a moment ago may be all that is in the way. */
-    tsm_collect(segment->name.space, &(struct tsm_reaping){0});
+    tsm_collect(segment->name.ns, &(struct tsm_reaping){0});
     return try_reserve(segment, offset, size);
 }
 

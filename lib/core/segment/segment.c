@@ -40,7 +40,7 @@ static int free_name(const struct tsm_name *name)
     while ((code = tsm_reap(name, NULL)) == -EEXIST) {
         if (!is_abandoned(name) || tsm_back_off(started, started + REAPER_PATIENCE) == -ETIMEDOUT)
             return fail_exists(name);
-        tsm_sweep(name->space, &(struct tsm_reaping){0});
+        tsm_reap_namespace(name->ns, &(struct tsm_reaping){0});
     }
     return code;
 }
@@ -101,7 +101,7 @@ static int link_over(const struct tsm_segment *segment)
     tsm_fault_point("segment.replacing");
     int code;
     do {
-        code = tsm_retire(&segment->name, TSM_ANY_ID, spare.path);
+        code = tsm_remove_name(&segment->name, TSM_ANY_ID, spare.path);
         if (code == -ENOENT)
             code = link_as(segment, &segment->name);
     } while (code == -EEXIST);
@@ -119,7 +119,7 @@ int tsm_segment_publish(struct tsm_segment *segment, unsigned flags)
 {
     bool mortal = !(flags & TENSHM_KEEP);
     if (mortal)
-        TSM_TRY(tsm_keeper_ensure(segment->name.space));
+        TSM_TRY(tsm_keeper_ensure(segment->name.ns));
     tsm_fault_point("segment.unnamed");
     /* The mode comes first: a kept object that replaces another must not be lost to a kill. */
     mode_t mode = (flags & TENSHM_PUBLIC ? 0644 : 0600) | (flags & TENSHM_KEEP ? TSM_KEEP_BIT : 0) |
@@ -131,7 +131,7 @@ int tsm_segment_publish(struct tsm_segment *segment, unsigned flags)
     tsm_fault_point("segment.named");
     /* Again, for a keeper that left just now: either it saw this name, or we see it gone. */
     if (mortal)
-        tsm_keeper_ensure(segment->name.space);
+        tsm_keeper_ensure(segment->name.ns);
     return 0;
 }
 
@@ -141,7 +141,7 @@ int tsm_segment_anchor(struct tsm_segment *segment)
         return 0;
     TSM_TRY(tsm_anchor(&segment->name, segment->fd, &segment->anchor));
     segment->anchored = true;
-    return tsm_keeper_ensure(segment->name.space);
+    return tsm_keeper_ensure(segment->name.ns);
 }
 
 /* Gives a descriptor that holds the object, -ENOENT, or -EAGAIN if it is changing hands. */
@@ -175,7 +175,7 @@ static int hold(const struct tsm_name *name, enum tenshm_kind kind, int64_t dead
                             "no %s '%s' in the namespace '%s' (see `tenshm ls`); an object that is "
                             "not kept goes with its last holder, and systemd's RemoveIPC deletes "
                             "all at logout",
-                            tenshm_kind_name(kind), tsm_name_local(name), name->space);
+                            tenshm_kind_name(kind), tsm_name_local(name), name->ns);
     }
 }
 
@@ -202,7 +202,7 @@ int tsm_segment_open(struct tsm_segment *segment, const struct tsm_name *name,
     TSM_TRY(fd);
     TSM_TRY(check_header(name, fd, kind, layout));
     if (!file.keep_bit && !file.foreign && !is_part(name))
-        tsm_keeper_ensure(name->space);
+        tsm_keeper_ensure(name->ns);
     *segment = (struct tsm_segment){
         .open = true,
         .fd = tsm_take_fd(&fd),
@@ -221,8 +221,8 @@ void tsm_segment_close(struct tsm_segment *segment)
 {
     if (!segment->open)
         return;
-    TSM_KEEP_MESSAGE;
-    tsm_own_fd_close(&segment->presence);
+    TSM_PRESERVE_ERROR;
+    tsm_clofork_close(&segment->presence);
     close(segment->fd);
     tsm_fault_point("segment.closed");
     if (segment->published && !segment->foreign)
@@ -240,7 +240,7 @@ void tsm_segment_drop_hold(const struct tsm_segment *segment)
     tsm_unlock_all(segment->fd);
 }
 
-bool tsm_segment_is_wanted(const struct tsm_segment *segment)
+bool tsm_segment_outlives_handle(const struct tsm_segment *segment)
 {
     struct tsm_file file;
     return tsm_file_describe(segment->fd, &file) == 0 && file.links > 0 &&

@@ -35,8 +35,8 @@ _Static_assert(sizeof(struct tsm_header) == 64, "shared layout");
 /* A process's handle. It must not move in memory while it is open. All zeros is a closed one. */
 struct tsm_segment {
     bool open;
-    int fd;                     /* Holds the object, and is inherited by forked children. */
-    struct tsm_own_fd presence; /* Carries this process's member locks; see member.h. */
+    int fd;                         /* Holds the object, and is inherited by forked children. */
+    struct tsm_clofork_fd presence; /* Carries this process's member locks; see member.h. */
     struct tsm_name name;
     uint64_t id;
     uint64_t anchor; /* The number that its anchor has, or would have; see anchor.h. */
@@ -69,7 +69,7 @@ void tsm_segment_close(struct tsm_segment *segment);
 void tsm_segment_drop_hold(const struct tsm_segment *segment);
 
 /* Whether the object would live on, under its name, without this handle. */
-bool tsm_segment_is_wanted(const struct tsm_segment *segment);
+bool tsm_segment_outlives_handle(const struct tsm_segment *segment);
 
 /* Allocate a range, growing the file as needed, so that touching it cannot raise SIGBUS. */
 int tsm_segment_reserve(const struct tsm_segment *segment, uint64_t offset, uint64_t size);

@@ -119,11 +119,11 @@ static bool is_laid_out_alike(const struct tenshm_dataset *a, const struct tensh
 }
 
 static int replace_host_mappings(struct tenshm_dataset *dataset, const struct tenshm_dataset *next,
-                                 const struct tsm_fence *fence)
+                                 const struct tsm_gpu_work *pending)
 {
     uint64_t size = dataset->segment.size;
     bool was_registered = atomic_load(&dataset->pinned_base) != NULL;
-    tsm_dataset_unregister(dataset, fence);
+    tsm_dataset_unregister(dataset, pending);
     if (dataset->private_base)
         TSM_TRY(tsm_segment_map_over(&next->segment, dataset->private_base, size, true));
     TSM_TRY(tsm_segment_map_over(&next->segment, dataset->base, size, false));
@@ -133,12 +133,12 @@ static int replace_host_mappings(struct tenshm_dataset *dataset, const struct te
 }
 
 int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *next,
-                        const struct tsm_fence *fence)
+                        const struct tsm_gpu_work *pending)
 {
     if (!is_laid_out_alike(dataset, next))
         return tsm_segment_damaged(&next->segment);
-    TSM_TRY(dataset->on_gpu ? tsm_vram_replace(&dataset->vram, &next->vram, &next->segment, fence)
-                            : replace_host_mappings(dataset, next, fence));
+    TSM_TRY(dataset->on_gpu ? tsm_vram_replace(&dataset->vram, &next->vram, &next->segment, pending)
+                            : replace_host_mappings(dataset, next, pending));
     struct tsm_segment old = dataset->segment; /* It has no members, and so can move. */
     dataset->segment = next->segment;
     next->segment = old;
@@ -148,12 +148,12 @@ int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *n
     return 0;
 }
 
-void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_fence *fence)
+void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_gpu_work *pending)
 {
     if (!dataset)
         return;
-    tsm_vram_close(&dataset->vram, fence);
-    tsm_dataset_unregister(dataset, fence);
+    tsm_vram_close(&dataset->vram, pending);
+    tsm_dataset_unregister(dataset, pending);
     if (dataset->base)
         munmap(dataset->base, dataset->segment.size);
     if (dataset->private_base)
@@ -166,5 +166,5 @@ void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_fe
 
 void tenshm_dataset_close(struct tenshm_dataset *dataset)
 {
-    tsm_dataset_close_after(dataset, TSM_FENCE_ALL);
+    tsm_dataset_close_after(dataset, TSM_ALL_GPU_WORK);
 }

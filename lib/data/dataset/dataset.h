@@ -91,14 +91,14 @@ void tsm_dataset_point_arrays(struct tenshm_dataset *dataset);
 /* Show `next`, which has the same arrays, at the addresses of `dataset`. Close `next` afterwards.
  */
 int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *next,
-                        const struct tsm_fence *fence);
+                        const struct tsm_gpu_work *pending);
 
 /* tenshm_dataset_close(), for a caller that knows what may still be using the dataset on a GPU. */
-void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_fence *fence);
+void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_gpu_work *pending);
 
 /* The address at which `device` reads `data`, a pointer into the dataset. Registers on demand. */
 int tsm_dataset_address_on(struct tenshm_dataset *dataset, int device, const void *data,
                            const void **out);
 
 /* Undo the registration with CUDA, if there is one. */
-void tsm_dataset_unregister(struct tenshm_dataset *dataset, const struct tsm_fence *fence);
+void tsm_dataset_unregister(struct tenshm_dataset *dataset, const struct tsm_gpu_work *pending);

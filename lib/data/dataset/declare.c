@@ -228,8 +228,8 @@ static int make_host_read_only(const struct tenshm_dataset *dataset)
 
 static int make_read_only(struct tenshm_dataset *dataset)
 {
-    const struct tsm_fence *fence = dataset->has_blanks ? TSM_FENCE_ALL : TSM_FENCE_NONE;
-    TSM_TRY(dataset->on_gpu ? tsm_vram_make_read_only(&dataset->vram, fence)
+    const struct tsm_gpu_work *pending = dataset->has_blanks ? TSM_ALL_GPU_WORK : TSM_NO_GPU_WORK;
+    TSM_TRY(dataset->on_gpu ? tsm_vram_make_read_only(&dataset->vram, pending)
                             : make_host_read_only(dataset));
     dataset->writable = false;
     return 0;

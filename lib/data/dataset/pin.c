@@ -35,11 +35,11 @@ static int register_with_cuda(struct tenshm_dataset *dataset, int device)
     return code;
 }
 
-void tsm_dataset_unregister(struct tenshm_dataset *dataset, const struct tsm_fence *fence)
+void tsm_dataset_unregister(struct tenshm_dataset *dataset, const struct tsm_gpu_work *pending)
 {
     TSM_GPU_SCOPE(gpu);
     if (registered_base(dataset) && tsm_gpu_reenter(&gpu, dataset->pinned_by)) {
-        tsm_gpu_wait(&gpu, fence);
+        tsm_gpu_wait(&gpu, pending);
         gpu.cuda->unpin(dataset->base);
     }
     atomic_store(&dataset->pinned_base, NULL);

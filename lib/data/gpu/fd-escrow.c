@@ -16,8 +16,7 @@ TSM_DEFINE_CLEANUP(struct tsm_deposit, tsm_deposit_close)
 
 static bool is_with_another_keeper(const struct tsm_deposit *deposit)
 {
-    return deposit->memory.open &&
-           deposit->keeper != tsm_keeper_identity(deposit->segment.name.space);
+    return deposit->memory.open && deposit->keeper != tsm_keeper_identity(deposit->segment.name.ns);
 }
 
 /* Whether there are any. The lock is not held while the keeper is asked, as that may take long. */
@@ -84,7 +83,7 @@ int tsm_deposit_make(const struct tsm_segment *segment, int (*export_fd)(uint64_
     tsm_fork_lock();
     int code = export_fd(handle, &fd);
     if (code == 0)
-        tsm_own_fd_adopt(&deposit->memory, fd);
+        tsm_clofork_adopt(&deposit->memory, fd);
     tsm_fork_unlock();
     TSM_TRY(code);
     TSM_TRY(tsm_keeper_deposit(segment, fd, &deposit->keeper));
@@ -133,7 +132,7 @@ void tsm_deposit_close(struct tsm_deposit *deposit)
         link = &(*link)->next;
     if (*link)
         *link = deposit->next;
-    tsm_own_fd_close(&deposit->memory);
+    tsm_clofork_close(&deposit->memory);
     tsm_fork_unlock();
     free(deposit);
 }

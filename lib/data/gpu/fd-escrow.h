@@ -4,9 +4,9 @@
 #include "core/segment/segment.h"
 
 struct tsm_deposit {
-    struct tsm_own_fd memory;   /* A forked child has no use for it, and would only pin it. */
-    struct tsm_segment segment; /* A copy of the caller's, which must stay open. */
-    uint64_t keeper;            /* The identity of the keeper that has the descriptor. */
+    struct tsm_clofork_fd memory; /* A forked child has no use for it, and would only pin it. */
+    struct tsm_segment segment;   /* A copy of the caller's, which must stay open. */
+    uint64_t keeper;              /* The identity of the keeper that has the descriptor. */
     struct tsm_deposit *next;
 };
 

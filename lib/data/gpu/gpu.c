@@ -61,12 +61,12 @@ void tsm_gpu_leave(struct tsm_gpu *gpu)
         TSM_TAKE(gpu->cuda)->leave(gpu->saved_mode);
 }
 
-int tsm_gpu_wait(const struct tsm_gpu *gpu, const struct tsm_fence *fence)
+int tsm_gpu_wait(const struct tsm_gpu *gpu, const struct tsm_gpu_work *pending)
 {
-    if (fence->everything)
+    if (pending->everything)
         return gpu->cuda->wait_for_all();
-    for (size_t i = 0; i < fence->count; i++)
-        TSM_TRY(gpu->cuda->wait_for_stream(fence->streams[i]));
+    for (size_t i = 0; i < pending->count; i++)
+        TSM_TRY(gpu->cuda->wait_for_stream(pending->streams[i]));
     return 0;
 }
 

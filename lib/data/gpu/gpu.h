@@ -22,13 +22,13 @@ void tsm_gpu_leave(struct tsm_gpu *gpu);
 bool tsm_gpu_reenter(struct tsm_gpu *gpu, int device);
 
 /* What must finish before memory that a GPU may be using is unmapped. */
-struct tsm_fence {
+struct tsm_gpu_work {
     bool everything;
     void *const *streams;
     size_t count;
 };
 
-#define TSM_FENCE_ALL (&(const struct tsm_fence){.everything = true})
-#define TSM_FENCE_NONE (&(const struct tsm_fence){0})
+#define TSM_ALL_GPU_WORK (&(const struct tsm_gpu_work){.everything = true})
+#define TSM_NO_GPU_WORK (&(const struct tsm_gpu_work){0})
 
-int tsm_gpu_wait(const struct tsm_gpu *gpu, const struct tsm_fence *fence);
+int tsm_gpu_wait(const struct tsm_gpu *gpu, const struct tsm_gpu_work *pending);

@@ -58,18 +58,18 @@ int tsm_vram_map(struct tsm_vram *vram, const struct tsm_segment *segment, bool 
     return map_handle(&gpu, vram, writable);
 }
 
-int tsm_vram_make_read_only(struct tsm_vram *vram, const struct tsm_fence *fence)
+int tsm_vram_make_read_only(struct tsm_vram *vram, const struct tsm_gpu_work *pending)
 {
     TSM_GPU_SCOPE(gpu);
     TSM_TRY(tsm_gpu_enter(&gpu, vram->device));
-    TSM_TRY(tsm_gpu_wait(&gpu, fence));
+    TSM_TRY(tsm_gpu_wait(&gpu, pending));
     return gpu.cuda->allow(vram->address, vram->size, vram->device, false);
 }
 
 static int remap(const struct tsm_gpu *gpu, const struct tsm_vram *old, const struct tsm_vram *next,
-                 const struct tsm_fence *fence)
+                 const struct tsm_gpu_work *pending)
 {
-    TSM_TRY(tsm_gpu_wait(gpu, fence)); /* Unmapping does not wait for kernels. */
+    TSM_TRY(tsm_gpu_wait(gpu, pending)); /* Unmapping does not wait for kernels. */
     gpu->cuda->unmap(old->address, old->size);
     int code = map_at(gpu, next, old->address, false);
     if (code < 0)
@@ -78,12 +78,12 @@ static int remap(const struct tsm_gpu *gpu, const struct tsm_vram *old, const st
 }
 
 int tsm_vram_replace(struct tsm_vram *vram, struct tsm_vram *next,
-                     const struct tsm_segment *next_segment, const struct tsm_fence *fence)
+                     const struct tsm_segment *next_segment, const struct tsm_gpu_work *pending)
 {
     if (vram->address) {
         TSM_GPU_SCOPE(gpu);
         TSM_TRY(import(&gpu, next, next_segment));
-        int code = remap(&gpu, vram, next, fence);
+        int code = remap(&gpu, vram, next, pending);
         gpu.cuda->release(code < 0 ? next->handle : vram->handle);
         TSM_TRY(code);
         next->address = TSM_TAKE(vram->address);
@@ -94,11 +94,11 @@ int tsm_vram_replace(struct tsm_vram *vram, struct tsm_vram *next,
     return 0;
 }
 
-void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_fence *fence)
+void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_gpu_work *pending)
 {
     TSM_GPU_SCOPE(gpu);
     if (vram->address && tsm_gpu_reenter(&gpu, vram->device)) {
-        tsm_gpu_wait(&gpu, fence);
+        tsm_gpu_wait(&gpu, pending);
         gpu.cuda->unmap(vram->address, vram->size);
         gpu.cuda->unreserve(vram->address, vram->size);
         gpu.cuda->release(vram->handle);
@@ -106,8 +106,8 @@ void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_fence *fence)
     vram->address = NULL;
 }
 
-void tsm_vram_close(struct tsm_vram *vram, const struct tsm_fence *fence)
+void tsm_vram_close(struct tsm_vram *vram, const struct tsm_gpu_work *pending)
 {
-    tsm_vram_unmap(vram, fence);
+    tsm_vram_unmap(vram, pending);
     tsm_deposit_close(TSM_TAKE(vram->deposit));
 }

@@ -22,17 +22,17 @@ int tsm_vram_create(struct tsm_vram *vram, const struct tsm_segment *segment, in
                     uint64_t size);
 
 int tsm_vram_map(struct tsm_vram *vram, const struct tsm_segment *segment, bool writable);
-int tsm_vram_make_read_only(struct tsm_vram *vram, const struct tsm_fence *fence);
+int tsm_vram_make_read_only(struct tsm_vram *vram, const struct tsm_gpu_work *pending);
 
 /*
  * Put the memory of `next`, which is unmapped and belongs to `next_segment`, in the place of that
  * of `vram`, read-only. `next` is left with the old memory, to be closed.
  */
 int tsm_vram_replace(struct tsm_vram *vram, struct tsm_vram *next,
-                     const struct tsm_segment *next_segment, const struct tsm_fence *fence);
+                     const struct tsm_segment *next_segment, const struct tsm_gpu_work *pending);
 
 /* Unmap, but keep the descriptor. */
-void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_fence *fence);
+void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_gpu_work *pending);
 
 /* Call it before closing the segment. */
-void tsm_vram_close(struct tsm_vram *vram, const struct tsm_fence *fence);
+void tsm_vram_close(struct tsm_vram *vram, const struct tsm_gpu_work *pending);
