@@ -10,7 +10,7 @@ void tsm_catalog_free(struct tsm_catalog *catalog)
     for (size_t i = catalog->possessions.count; i-- > 0;)
         catalog->possessions.items[i].release(catalog->possessions.items[i].object);
     free(catalog->arrays.items);
-    free(catalog->extents.items);
+    free(catalog->ranges.items);
     free(catalog->notes.items);
     free(catalog->inputs.items);
     free(catalog->possessions.items);
@@ -49,27 +49,27 @@ int tsm_catalog_adopt(struct tsm_catalog *catalog, struct tsm_input *input, cons
     return TSM_APPEND(&catalog->inputs, input);
 }
 
-static int add_extent(struct tsm_catalog *catalog, struct tsm_extent extent, bool is_offsets,
-                      uint64_t size)
+static int add_range(struct tsm_catalog *catalog, struct tsm_input_range range, bool is_offsets,
+                     uint64_t size)
 {
-    extent.is_offsets = is_offsets;
-    extent.array = catalog->arrays.count;
-    extent.size = size;
-    return size ? TSM_APPEND(&catalog->extents, extent) : 0;
+    range.is_offsets = is_offsets;
+    range.array = catalog->arrays.count;
+    range.size = size;
+    return size ? TSM_APPEND(&catalog->ranges, range) : 0;
 }
 
 int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *array,
-                    struct tsm_extent data, const struct tsm_extent *offsets)
+                    struct tsm_input_range data, const struct tsm_input_range *offsets)
 {
     TSM_TRY(tsm_layout_check_count(catalog->arrays.count + 1));
-    TSM_TRY(add_extent(catalog, data, false, tenshm_array_bytes(array)));
+    TSM_TRY(add_range(catalog, data, false, tenshm_array_bytes(array)));
     if (array->ragged)
-        TSM_TRY(add_extent(catalog, *offsets, true, tsm_offsets_bytes(array)));
+        TSM_TRY(add_range(catalog, *offsets, true, tsm_offsets_bytes(array)));
     return TSM_APPEND(&catalog->arrays, *array);
 }
 
 int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array *array,
-                         struct tsm_extent data)
+                         struct tsm_input_range data)
 {
     uint64_t size = tenshm_array_bytes(array);
     if (size == UINT64_MAX)

@@ -10,7 +10,7 @@
 #define TSM_LONE_ARRAY "data"
 
 /* The bytes of one array's data, or of its offsets. */
-struct tsm_extent {
+struct tsm_input_range {
     struct tsm_input *input;
     uint64_t start;
     unsigned swap; /* Reverse the bytes of each unit of this size. 0 leaves them. */
@@ -28,9 +28,9 @@ struct tsm_possession {
 
 /* All zeros, and a meter, is an empty one. */
 struct tsm_catalog {
-    struct tsm_meter *meter;
+    struct tsm_progress_counter *counter;
     TSM_LIST(struct tenshm_array) arrays;
-    TSM_LIST(struct tsm_extent) extents;
+    TSM_LIST(struct tsm_input_range) ranges;
     TSM_LIST(struct tenshm_note) notes;
     TSM_LIST(struct tsm_input *) inputs;
     TSM_LIST(struct tsm_possession) possessions;
@@ -52,11 +52,11 @@ int tsm_catalog_adopt(struct tsm_catalog *catalog, struct tsm_input *input, cons
 
 /* List an array, whose strings must last as long as the catalog. `offsets` is for a ragged one. */
 int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *array,
-                    struct tsm_extent data, const struct tsm_extent *offsets);
+                    struct tsm_input_range data, const struct tsm_input_range *offsets);
 
 /* List an array that takes up the rest of its input. */
 int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array *array,
-                         struct tsm_extent data);
+                         struct tsm_input_range data);
 
 /* Mix into the key. */
 void tsm_catalog_hash(struct tsm_catalog *catalog, const void *bytes, size_t size);
@@ -111,5 +111,5 @@ int tsm_refuse(struct tsm_input *input);
 int tsm_refuse_checkpoint(void);
 
 /* Read a Fortran-order extent into `to`, in C order, with its bytes not yet swapped. */
-int tsm_transpose(const struct tsm_extent *extent, const struct tenshm_array *array, void *to,
-                  struct tsm_meter *meter);
+int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array *array, void *to,
+                  struct tsm_progress_counter *counter);

@@ -12,7 +12,7 @@ enum { PIECE = 2 << 20, IN_ORDER_PIECE = 8 << 20 };
 
 /* A piece of one extent; or, with a `count`, that many extents of one input. */
 struct task {
-    const struct tsm_extent *extent;
+    const struct tsm_input_range *range;
     size_t count;
     uint64_t offset;
 };
@@ -21,7 +21,7 @@ struct fill {
     struct tsm_catalog *catalog;
     const struct tenshm_array *to;
     TSM_LIST(struct task) tasks;
-    const struct tsm_extent **by_array; /* For a GPU: the extents that come in pieces. */
+    const struct tsm_input_range **by_array; /* For a GPU: the extents that come in pieces. */
 };
 
 #define SWAP_ALL(type, swap)                                                                       \
@@ -52,24 +52,24 @@ static void swap_bytes(char *bytes, size_t size, unsigned unit)
 }
 
 /* Whether it needs all of its bytes in one place: a piece could split a 12-byte long double. */
-static bool comes_whole(const struct tsm_extent *extent)
+static bool comes_whole(const struct tsm_input_range *range)
 {
-    return extent->fortran || extent->swap > 8;
+    return range->fortran || range->swap > 8;
 }
 
-static bool comes_in_pieces(const struct tsm_extent *extent)
+static bool comes_in_pieces(const struct tsm_input_range *range)
 {
-    enum tsm_access access = extent->input->access;
-    return !comes_whole(extent) && !extent->is_offsets &&
-           (access == TSM_RANDOM || (access == TSM_BY_BLOCKS && extent->size >= TSM_MIB));
+    enum tsm_access access = range->input->access;
+    return !comes_whole(range) && !range->is_offsets &&
+           (access == TSM_RANDOM || (access == TSM_BY_BLOCKS && range->size >= TSM_MIB));
 }
 
-static int read_piece(const struct fill *fill, const struct tsm_extent *extent, uint64_t offset,
+static int read_piece(const struct fill *fill, const struct tsm_input_range *range, uint64_t offset,
                       void *buffer, size_t size)
 {
-    TSM_TRY(tsm_input_read(extent->input, extent->start + offset, buffer, size));
-    swap_bytes(buffer, size, extent->swap);
-    return tsm_meter_add(fill->catalog->meter, size);
+    TSM_TRY(tsm_input_read(range->input, range->start + offset, buffer, size));
+    swap_bytes(buffer, size, range->swap);
+    return tsm_progress_add(fill->catalog->counter, size);
 }
 
 /* `last` is the offset before these, or -1 for the first ones. */
@@ -87,28 +87,28 @@ static int check_offsets(const struct tenshm_array *array, const int64_t *offset
     return 0;
 }
 
-static int read_extent(const struct fill *fill, const struct tsm_extent *extent)
+static int read_range(const struct fill *fill, const struct tsm_input_range *range)
 {
-    const struct tenshm_array *array = &fill->to[extent->array];
-    char *to = extent->is_offsets ? (char *)array->offsets : array->data;
-    uint64_t step = comes_whole(extent) ? extent->size : tsm_min(extent->size, IN_ORDER_PIECE);
+    const struct tenshm_array *array = &fill->to[range->array];
+    char *to = range->is_offsets ? (char *)array->offsets : array->data;
+    uint64_t step = comes_whole(range) ? range->size : tsm_min(range->size, IN_ORDER_PIECE);
     TSM_AUTO_FREE char *staging = NULL;
     if (array->device != TENSHM_HOST && !(staging = malloc(step)))
         return tsm_fail_memory();
 
     int64_t last_offset = -1;
-    for (uint64_t done = 0; done < extent->size; done += step) {
-        size_t size = tsm_min(step, extent->size - done);
+    for (uint64_t done = 0; done < range->size; done += step) {
+        size_t size = tsm_min(step, range->size - done);
         void *buffer = staging ? staging : to + done;
-        if (extent->fortran) {
-            TSM_TRY(tsm_transpose(extent, array, buffer, fill->catalog->meter));
-            swap_bytes(buffer, size, extent->swap);
+        if (range->fortran) {
+            TSM_TRY(tsm_transpose(range, array, buffer, fill->catalog->counter));
+            swap_bytes(buffer, size, range->swap);
         } else {
-            TSM_TRY(read_piece(fill, extent, done, buffer, size));
+            TSM_TRY(read_piece(fill, range, done, buffer, size));
         }
-        if (extent->is_offsets)
-            TSM_TRY(check_offsets(array, buffer, size / sizeof(int64_t),
-                                  done + size == extent->size, &last_offset));
+        if (range->is_offsets)
+            TSM_TRY(check_offsets(array, buffer, size / sizeof(int64_t), done + size == range->size,
+                                  &last_offset));
         if (staging)
             TSM_TRY(tenshm_copy(to + done, array->device, staging, TENSHM_HOST, size, NULL));
     }
@@ -117,14 +117,14 @@ static int read_extent(const struct fill *fill, const struct tsm_extent *extent)
 
 static int do_task(const struct fill *fill, const struct task *task)
 {
-    const struct tsm_extent *extent = task->extent;
+    const struct tsm_input_range *range = task->range;
     if (task->count == 0)
-        return read_piece(fill, extent, task->offset,
-                          (char *)fill->to[extent->array].data + task->offset,
-                          tsm_min(PIECE, extent->size - task->offset));
+        return read_piece(fill, range, task->offset,
+                          (char *)fill->to[range->array].data + task->offset,
+                          tsm_min(PIECE, range->size - task->offset));
     for (size_t i = 0; i < task->count; i++)
-        TSM_TRY(read_extent(fill, &extent[i]));
-    return tsm_input_finish(extent->input);
+        TSM_TRY(read_range(fill, &range[i]));
+    return tsm_input_finish(range->input);
 }
 
 static int run_task(void *context, size_t index, unsigned thread)
@@ -132,17 +132,17 @@ static int run_task(void *context, size_t index, unsigned thread)
     (void)thread;
     const struct fill *fill = context;
     const struct task *task = &fill->tasks.items[index];
-    return tsm_blame(task->extent->input->label, do_task(fill, task));
+    return tsm_blame(task->range->input->label, do_task(fill, task));
 }
 
 /* What is left blank here is copied in afterwards, by a task. */
 static int feed_gpu(void *context, size_t index, uint64_t offset, void *buffer, size_t size)
 {
     const struct fill *fill = context;
-    const struct tsm_extent *extent = fill->by_array[index];
-    if (!extent)
+    const struct tsm_input_range *range = fill->by_array[index];
+    if (!range)
         return 0;
-    return tsm_blame(extent->input->label, read_piece(fill, extent, offset, buffer, size));
+    return tsm_blame(range->input->label, read_piece(fill, range, offset, buffer, size));
 }
 
 #define ORDER_BY(a, b)                                                                             \
@@ -152,27 +152,27 @@ static int feed_gpu(void *context, size_t index, uint64_t offset, void *buffer, 
     } while (0)
 
 /* The long tasks come first, so that the pieces can fill in around them. */
-static int compare_extents(const void *left, const void *right)
+static int compare_ranges(const void *left, const void *right)
 {
-    const struct tsm_extent *a = left, *b = right;
+    const struct tsm_input_range *a = left, *b = right;
     ORDER_BY(comes_in_pieces(a), comes_in_pieces(b));
     ORDER_BY((uintptr_t)a->input, (uintptr_t)b->input);
     ORDER_BY(a->start, b->start);
     return 0;
 }
 
-static int add_tasks(struct fill *fill, const struct tsm_extent *extent)
+static int add_tasks(struct fill *fill, const struct tsm_input_range *range)
 {
-    if (!comes_in_pieces(extent)) {
+    if (!comes_in_pieces(range)) {
         struct task *last = fill->tasks.count ? &fill->tasks.items[fill->tasks.count - 1] : NULL;
-        if (!last || last->extent->input != extent->input)
-            return TSM_APPEND(&fill->tasks, (struct task){extent, .count = 1});
+        if (!last || last->range->input != range->input)
+            return TSM_APPEND(&fill->tasks, (struct task){range, .count = 1});
         last->count++;
     } else if (fill->by_array) {
-        fill->by_array[extent->array] = extent;
+        fill->by_array[range->array] = range;
     } else {
-        for (uint64_t offset = 0; offset < extent->size; offset += PIECE)
-            TSM_TRY(TSM_APPEND(&fill->tasks, (struct task){extent, .offset = offset}));
+        for (uint64_t offset = 0; offset < range->size; offset += PIECE)
+            TSM_TRY(TSM_APPEND(&fill->tasks, (struct task){range, .offset = offset}));
     }
     return 0;
 }
@@ -197,22 +197,22 @@ static void release_fill(struct fill *fill)
 int tsm_catalog_fill(struct tsm_catalog *catalog, const struct tenshm_array *to,
                      struct tenshm_dataset *dataset)
 {
-    struct tsm_extent *extents = catalog->extents.items;
-    size_t count = catalog->extents.count;
+    struct tsm_input_range *ranges = catalog->ranges.items;
+    size_t count = catalog->ranges.count;
     if (count == 0)
         return 0;
     TSM_CLEANUP(release_fill) struct fill fill = {catalog, to};
     if (to->device != TENSHM_HOST &&
-        !(fill.by_array = calloc(catalog->arrays.count, sizeof(const struct tsm_extent *))))
+        !(fill.by_array = calloc(catalog->arrays.count, sizeof(const struct tsm_input_range *))))
         return tsm_fail_memory();
-    qsort(extents, count, sizeof(*extents), compare_extents);
+    qsort(ranges, count, sizeof(*ranges), compare_ranges);
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
-        TSM_TRY(add_tasks(&fill, &extents[i]));
-        total += extents[i].size;
+        TSM_TRY(add_tasks(&fill, &ranges[i]));
+        total += ranges[i].size;
     }
-    tsm_meter_restart(catalog->meter, total);
-    if (fill.by_array && comes_in_pieces(&extents[count - 1]))
+    tsm_progress_restart(catalog->counter, total);
+    if (fill.by_array && comes_in_pieces(&ranges[count - 1]))
         TSM_TRY(tenshm_dataset_fill(dataset, feed_gpu, &fill));
     TSM_TRY(tsm_parallel(fill.tasks.count, tsm_parallel_width(), run_task, &fill));
     return verify_inputs(catalog);

@@ -10,7 +10,7 @@ struct load {
     const struct tenshm_source *sources;
     size_t count;
     struct tenshm_load_options options;
-    struct tsm_meter meter;
+    struct tsm_progress_counter counter;
     struct tsm_catalog catalog;
     struct tenshm_dataset *dataset;
 };
@@ -28,7 +28,7 @@ static int scan_sources(void *context)
     struct load *load = context;
     if (load->count == 0)
         return tsm_fail(EINVAL, "there is nothing to load; give a source");
-    load->catalog.meter = &load->meter;
+    load->catalog.counter = &load->counter;
     for (size_t i = 0; i < load->count; i++)
         TSM_TRY(tsm_catalog_scan(&load->catalog, &load->sources[i]));
     return 0;
@@ -83,7 +83,7 @@ static int build(void *context, const char *name, const struct tenshm_dataset_op
     TSM_CLEANUP(release_load) struct load load = *(const struct load *)context;
     load.name = name;
     load.options.dataset = *options;
-    TSM_TRY(tsm_meter_run(&load.meter, &load.options.progress, declare_and_fill, &load));
+    TSM_TRY(tsm_progress_run(&load.counter, &load.options.progress, declare_and_fill, &load));
     *out = TSM_TAKE(load.dataset);
     return 0;
 }
@@ -99,7 +99,7 @@ static int make_key(const struct load *request, char key[static 17])
         tsm_catalog_hash_text(&load.catalog, options->metadata[i].key);
         tsm_catalog_hash_text(&load.catalog, options->metadata[i].value);
     }
-    TSM_TRY(tsm_meter_run(&load.meter, &load.options.progress, scan_sources, &load));
+    TSM_TRY(tsm_progress_run(&load.counter, &load.options.progress, scan_sources, &load));
     snprintf(key, 17, "%016" PRIx64, load.catalog.key);
     return 0;
 }
@@ -150,8 +150,8 @@ static int read_version(void *context)
     size_t count;
     const struct tenshm_array *arrays = tenshm_dataset_arrays(version->dataset, &count);
     /* Its arrays are in the order of the first version. */
-    for (size_t i = 0; i < catalog->extents.count; i++) {
-        size_t *index = &catalog->extents.items[i].array;
+    for (size_t i = 0; i < catalog->ranges.count; i++) {
+        size_t *index = &catalog->ranges.items[i].array;
         *index =
             (size_t)(tenshm_dataset_array(version->dataset, catalog->arrays.items[*index].name) -
                      arrays);
@@ -162,8 +162,8 @@ static int read_version(void *context)
 static int fill_version(void *context, struct tenshm_dataset *dataset)
 {
     struct load *load = context;
-    return tsm_meter_run(&load->meter, &load->options.progress, read_version,
-                         &(struct version){load, dataset});
+    return tsm_progress_run(&load->counter, &load->options.progress, read_version,
+                            &(struct version){load, dataset});
 }
 
 int tsm_load_weights(const char *name, const struct tenshm_source *sources, size_t count,
@@ -173,7 +173,7 @@ int tsm_load_weights(const char *name, const struct tenshm_source *sources, size
     TSM_CLEANUP(release_load) struct load load = {name, sources, count};
     if (options)
         load.options = *options;
-    TSM_TRY(tsm_meter_run(&load.meter, &load.options.progress, list_arrays, &load));
+    TSM_TRY(tsm_progress_run(&load.counter, &load.options.progress, list_arrays, &load));
     return put(name, load.catalog.arrays.items, load.catalog.arrays.count, &load.options.dataset,
                &(struct tsm_filler){fill_version, &load}, out);
 }

@@ -18,16 +18,16 @@ struct run {
     char message[TSM_ERROR_SIZE];
 };
 
-void tsm_meter_restart(struct tsm_meter *meter, uint64_t total)
+void tsm_progress_restart(struct tsm_progress_counter *counter, uint64_t total)
 {
-    atomic_store_explicit(&meter->done, 0, memory_order_relaxed);
-    atomic_store_explicit(&meter->total, total, memory_order_relaxed);
+    atomic_store_explicit(&counter->done, 0, memory_order_relaxed);
+    atomic_store_explicit(&counter->total, total, memory_order_relaxed);
 }
 
-int tsm_meter_add(struct tsm_meter *meter, uint64_t bytes)
+int tsm_progress_add(struct tsm_progress_counter *counter, uint64_t bytes)
 {
-    atomic_fetch_add_explicit(&meter->done, bytes, memory_order_relaxed);
-    if (atomic_load_explicit(&meter->cancelled, memory_order_relaxed))
+    atomic_fetch_add_explicit(&counter->done, bytes, memory_order_relaxed);
+    if (atomic_load_explicit(&counter->cancelled, memory_order_relaxed))
         return tsm_fail(ECANCELED, "cancelled");
     return 0;
 }
@@ -41,8 +41,8 @@ static void *run_job(void *argument)
     return NULL;
 }
 
-int tsm_meter_run(struct tsm_meter *meter, const struct tenshm_progress *progress,
-                  int (*job)(void *context), void *context)
+int tsm_progress_run(struct tsm_progress_counter *counter, const struct tenshm_progress *progress,
+                     int (*job)(void *context), void *context)
 {
     if (!progress || !progress->report)
         return job(context);
@@ -56,11 +56,11 @@ int tsm_meter_run(struct tsm_meter *meter, const struct tenshm_progress *progres
     int verdict = 0;
     struct pollfd event = {.fd = finished, .events = POLLIN};
     while (verdict >= 0 && poll(&event, 1, REPORT_MILLISECONDS) <= 0) {
-        uint64_t done = atomic_load_explicit(&meter->done, memory_order_relaxed);
-        uint64_t total = atomic_load_explicit(&meter->total, memory_order_relaxed);
+        uint64_t done = atomic_load_explicit(&counter->done, memory_order_relaxed);
+        uint64_t total = atomic_load_explicit(&counter->total, memory_order_relaxed);
         verdict = progress->report(progress->context, total ? tsm_min(done, total) : done, total);
     }
-    atomic_store_explicit(&meter->cancelled, verdict < 0, memory_order_relaxed);
+    atomic_store_explicit(&counter->cancelled, verdict < 0, memory_order_relaxed);
     pthread_join(thread, NULL);
     if (verdict < 0)
         return tsm_fail(-verdict, "cancelled by the progress callback");

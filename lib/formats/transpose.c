@@ -16,13 +16,13 @@ enum {
 };
 
 struct matrix {
-    const struct tsm_extent *extent;
+    const struct tsm_input_range *range;
     const uint64_t *shape;
     unsigned ndim;
     uint64_t item, rows, columns;
     uint64_t tile_rows, tile_columns, tiles_down;
     char *to, *tiles; /* A tile for each thread. */
-    struct tsm_meter *meter;
+    struct tsm_progress_counter *counter;
 };
 
 static uint64_t result_column(const struct matrix *matrix, uint64_t column)
@@ -84,8 +84,8 @@ static int move_tile(void *context, size_t index, unsigned thread)
 
     uint64_t adjacent = rows == matrix->rows ? columns : 1;
     for (uint64_t i = 0; i < columns; i += adjacent) {
-        uint64_t at = matrix->extent->start + ((left + i) * matrix->rows + top) * item;
-        TSM_TRY(tsm_input_read(matrix->extent->input, at, tile + i * rows * item,
+        uint64_t at = matrix->range->start + ((left + i) * matrix->rows + top) * item;
+        TSM_TRY(tsm_input_read(matrix->range->input, at, tile + i * rows * item,
                                adjacent * rows * item));
     }
     for (uint64_t first = 0; first < columns; first += COLUMNS_AT_ONCE) {
@@ -97,19 +97,19 @@ static int move_tile(void *context, size_t index, unsigned thread)
                 matrix->to + top * strip.row_bytes + result_column(matrix, left + first + i) * item;
         scatter_strip(&strip, item);
     }
-    return tsm_meter_add(matrix->meter, rows * columns * item);
+    return tsm_progress_add(matrix->counter, rows * columns * item);
 }
 
-int tsm_transpose(const struct tsm_extent *extent, const struct tenshm_array *array, void *to,
-                  struct tsm_meter *meter)
+int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array *array, void *to,
+                  struct tsm_progress_counter *counter)
 {
-    struct matrix matrix = {extent, array->shape, array->ndim, .to = to, .meter = meter};
+    struct matrix matrix = {range, array->shape, array->ndim, .to = to, .counter = counter};
     matrix.item =
         array->numpy_dtype ? array->shape[--matrix.ndim] : tenshm_dtype_bits(array->dtype) / 8;
     matrix.rows = array->shape[0];
-    matrix.columns = extent->size / matrix.item / matrix.rows;
+    matrix.columns = range->size / matrix.item / matrix.rows;
 
-    bool random = extent->input->access == TSM_RANDOM;
+    bool random = range->input->access == TSM_RANDOM;
     uint64_t room = tsm_max((random ? RANDOM_TILE : IN_ORDER_TILE) / matrix.item, 1);
     uint64_t wanted_rows = tsm_max(SHORTEST_READ / matrix.item + 1, room / matrix.columns);
     matrix.tile_rows = tsm_min(matrix.rows, random ? wanted_rows : room);

@@ -7,7 +7,7 @@
 /* ---- Random numbers ------------------------------------------------------------------------ */
 
 /* Number `index` of the SplitMix64 stream `key`. */
-TSM_ANYWHERE uint64_t tsm_mix(uint64_t key, uint64_t index)
+TSM_ANYWHERE uint64_t tsm_splitmix(uint64_t key, uint64_t index)
 {
     uint64_t x = key + (index + 1) * 0x9e3779b97f4a7c15;
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -19,9 +19,10 @@ TSM_ANYWHERE uint64_t tsm_mix(uint64_t key, uint64_t index)
  * The row at `position` in an epoch's order of `rows`. The order is a Feistel network, applied
  * until it lands on a row, so it takes no memory and any thread can read any part of it.
  */
-TSM_ANYWHERE uint64_t tsm_shuffled(uint64_t seed, uint64_t epoch, uint64_t position, uint64_t rows)
+TSM_ANYWHERE uint64_t tsm_shuffled_row(uint64_t seed, uint64_t epoch, uint64_t position,
+                                       uint64_t rows)
 {
-    uint64_t key = tsm_mix(seed, epoch);
+    uint64_t key = tsm_splitmix(seed, epoch);
     unsigned half = 2;
     while ((rows - 1) >> half >> half)
         half++;
@@ -29,7 +30,7 @@ TSM_ANYWHERE uint64_t tsm_shuffled(uint64_t seed, uint64_t epoch, uint64_t posit
     do {
         uint64_t left = position >> half, right = position & mask;
         for (unsigned round = 0; round < 8; round++) {
-            uint64_t mixed = (left + tsm_mix(key, right * 8 + round)) & mask;
+            uint64_t mixed = (left + tsm_splitmix(key, right * 8 + round)) & mask;
             left = right;
             right = mixed;
         }
@@ -54,13 +55,13 @@ TSM_ANYWHERE uint64_t tsm_shuffled(uint64_t seed, uint64_t epoch, uint64_t posit
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Most slopes follow from the activation's result. For the others, its argument is kept. */
-TSM_ANYWHERE bool tsm_slope_needs_argument(int activation)
+TSM_ANYWHERE bool tsm_derivative_needs_input(int activation)
 {
     return activation == TSM_GELU;
 }
 
 /* The gradient before an activation, from the one after it and the value that was kept. */
-TSM_ANYWHERE float tsm_pass_back(int activation, float kept, float gradient)
+TSM_ANYWHERE float tsm_activation_backward(int activation, float kept, float gradient)
 {
     switch (activation) {
     case TSM_RELU:
@@ -82,76 +83,77 @@ TSM_ANYWHERE float tsm_pass_back(int activation, float kept, float gradient)
 /* On a GPU a warp shares a row, and each of its threads takes every 32nd column. */
 #ifdef __CUDACC__
 #define TSM_EACH_COLUMN(i, count) for (uint32_t i = threadIdx.x % 32; i < (count); i += 32)
-#define TSM_COMBINE(value, expression)                                                             \
+#define TSM_WARP_REDUCE(value, expression)                                                         \
     for (int distance = 16; distance > 0; distance /= 2) {                                         \
         float other = __shfl_xor_sync(~0U, value, distance);                                       \
         value = expression;                                                                        \
     }
 #else
 #define TSM_EACH_COLUMN(i, count) for (uint32_t i = 0; (i) < (count); (i)++)
-#define TSM_COMBINE(value, expression)
+#define TSM_WARP_REDUCE(value, expression)
 #endif
 
 /* Sums over rows. */
-struct tsm_tally {
+struct tsm_score_sum {
     double loss, correct;
 };
 
-TSM_ANYWHERE void tsm_tally_add(struct tsm_tally *total, struct tsm_tally more)
+TSM_ANYWHERE void tsm_score_sum_add(struct tsm_score_sum *total, struct tsm_score_sum more)
 {
     total->loss += more.loss;
     total->correct += more.correct;
 }
 
 /* One row of the last layer. `delta` gets the gradient of the batch's mean loss. */
-struct tsm_outcome {
+struct tsm_output_row {
     const float *output, *label;
     float *delta;
     uint32_t width, batch_rows;
     int activation;
 };
 
-TSM_ANYWHERE void tsm_blame(const struct tsm_outcome *row, uint32_t i, float gradient)
+TSM_ANYWHERE void tsm_set_delta(const struct tsm_output_row *row, uint32_t i, float gradient)
 {
-    float kept = tsm_slope_needs_argument(row->activation) ? row->delta[i] : row->output[i];
-    row->delta[i] = tsm_pass_back(row->activation, kept, gradient / (float)row->batch_rows);
+    float kept = tsm_derivative_needs_input(row->activation) ? row->delta[i] : row->output[i];
+    row->delta[i] =
+        tsm_activation_backward(row->activation, kept, gradient / (float)row->batch_rows);
 }
 
-TSM_ANYWHERE struct tsm_tally tsm_squared_error(const struct tsm_outcome *row)
+TSM_ANYWHERE struct tsm_score_sum tsm_squared_error(const struct tsm_output_row *row)
 {
     float sum = 0;
     TSM_EACH_COLUMN (i, row->width) {
         float error = row->output[i] - row->label[i];
         sum += error * error;
-        tsm_blame(row, i, 2 * error / (float)row->width);
+        tsm_set_delta(row, i, 2 * error / (float)row->width);
     }
-    TSM_COMBINE(sum, sum + other)
-    struct tsm_tally tally = {sum / (float)row->width, 0};
-    return tally;
+    TSM_WARP_REDUCE(sum, sum + other)
+    struct tsm_score_sum score_sum = {sum / (float)row->width, 0};
+    return score_sum;
 }
 
 /* The label is compared and never used as an index, since a writable dataset can change. */
-TSM_ANYWHERE struct tsm_tally tsm_cross_entropy(const struct tsm_outcome *row)
+TSM_ANYWHERE struct tsm_score_sum tsm_cross_entropy(const struct tsm_output_row *row)
 {
     float label = *row->label, top = -INFINITY, guess = INFINITY, sum = 0, chosen = 0;
     TSM_EACH_COLUMN (i, row->width)
         top = fmaxf(top, row->output[i]);
-    TSM_COMBINE(top, fmaxf(top, other))
+    TSM_WARP_REDUCE(top, fmaxf(top, other))
     TSM_EACH_COLUMN (i, row->width) {
         sum += expf(row->output[i] - top);
         guess = row->output[i] == top ? fminf(guess, (float)i) : guess;
         chosen = (float)i == label ? row->output[i] - top : chosen;
     }
-    TSM_COMBINE(sum, sum + other)
-    TSM_COMBINE(guess, fminf(guess, other))
-    TSM_COMBINE(chosen, chosen + other)
+    TSM_WARP_REDUCE(sum, sum + other)
+    TSM_WARP_REDUCE(guess, fminf(guess, other))
+    TSM_WARP_REDUCE(chosen, chosen + other)
     TSM_EACH_COLUMN (i, row->width)
-        tsm_blame(row, i, expf(row->output[i] - top) / sum - ((float)i == label ? 1.0F : 0.0F));
-    struct tsm_tally tally = {logf(sum) - chosen, guess == label ? 1.0 : 0.0};
-    return tally;
+        tsm_set_delta(row, i, expf(row->output[i] - top) / sum - ((float)i == label ? 1.0F : 0.0F));
+    struct tsm_score_sum score_sum = {logf(sum) - chosen, guess == label ? 1.0 : 0.0};
+    return score_sum;
 }
 
-TSM_ANYWHERE struct tsm_tally tsm_score(int loss, const struct tsm_outcome *row)
+TSM_ANYWHERE struct tsm_score_sum tsm_score_row(int loss, const struct tsm_output_row *row)
 {
     return loss == TENSHM_MSE ? tsm_squared_error(row) : tsm_cross_entropy(row);
 }
@@ -163,13 +165,13 @@ TSM_ANYWHERE struct tsm_tally tsm_score(int loss, const struct tsm_outcome *row)
 #define TSM_EPSILON 1e-8F
 
 /* What sets one trial apart from another of its shape. */
-struct tsm_recipe {
+struct tsm_hyperparameters {
     uint64_t seed;
     double learning_rate, weight_decay, momentum;
 };
 
 /* A recipe's coefficients for one step. */
-struct tsm_rule {
+struct tsm_coefficients {
     float rate;
     float inertia; /* SGD's momentum, or what corrects the bias of Adam's root mean square. */
     float penalty; /* Weight decay that joins the gradient. */
@@ -177,24 +179,27 @@ struct tsm_rule {
 };
 
 /* Steps count from 1. */
-TSM_ANYWHERE struct tsm_rule tsm_rule_at(int optimizer, const struct tsm_recipe *recipe,
-                                         uint64_t step)
+TSM_ANYWHERE struct tsm_coefficients
+tsm_coefficients_at(int optimizer, const struct tsm_hyperparameters *hyperparameters, uint64_t step)
 {
-    struct tsm_rule rule = {(float)recipe->learning_rate, (float)recipe->momentum,
-                            (float)recipe->weight_decay, 1};
+    struct tsm_coefficients coefficients = {(float)hyperparameters->learning_rate,
+                                            (float)hyperparameters->momentum,
+                                            (float)hyperparameters->weight_decay, 1};
     if (optimizer == TENSHM_SGD)
-        return rule;
-    rule.rate = (float)(recipe->learning_rate / (1 - pow(TSM_BETA1, (double)step)));
-    rule.inertia = (float)(1 / sqrt(1 - pow(TSM_BETA2, (double)step)));
+        return coefficients;
+    coefficients.rate =
+        (float)(hyperparameters->learning_rate / (1 - pow(TSM_BETA1, (double)step)));
+    coefficients.inertia = (float)(1 / sqrt(1 - pow(TSM_BETA2, (double)step)));
     if (optimizer == TENSHM_ADAMW) {
-        rule.penalty = 0;
-        rule.shrink = (float)(1 - recipe->learning_rate * recipe->weight_decay);
+        coefficients.penalty = 0;
+        coefficients.shrink =
+            (float)(1 - hyperparameters->learning_rate * hyperparameters->weight_decay);
     }
-    return rule;
+    return coefficients;
 }
 
 /* An idle weight's moments decay into denormal numbers, which many CPUs take 100 cycles over. */
-TSM_ANYWHERE float tsm_flush(float moment)
+TSM_ANYWHERE float tsm_flush_denormal(float moment)
 {
 #ifdef __CUDACC__
     return moment;
@@ -216,17 +221,21 @@ TSM_ANYWHERE float tsm_adam_direction(float mean, float square, float correction
 #endif
 }
 
-TSM_ANYWHERE void tsm_sgd(struct tsm_rule rule, float gradient, float *weight, float *velocity)
+TSM_ANYWHERE void tsm_sgd(struct tsm_coefficients coefficients, float gradient, float *weight,
+                          float *velocity)
 {
-    *velocity = tsm_flush(rule.inertia * *velocity + (gradient + rule.penalty * *weight));
-    *weight -= rule.rate * *velocity;
+    *velocity = tsm_flush_denormal(coefficients.inertia * *velocity +
+                                   (gradient + coefficients.penalty * *weight));
+    *weight -= coefficients.rate * *velocity;
 }
 
-TSM_ANYWHERE void tsm_adam(struct tsm_rule rule, float gradient, float *weight, float *mean,
-                           float *square)
+TSM_ANYWHERE void tsm_adam(struct tsm_coefficients coefficients, float gradient, float *weight,
+                           float *mean, float *square)
 {
-    gradient += rule.penalty * *weight;
-    *mean = tsm_flush(*mean + (float)(1 - TSM_BETA1) * (gradient - *mean));
-    *square = tsm_flush((float)TSM_BETA2 * *square + (float)(1 - TSM_BETA2) * gradient * gradient);
-    *weight = *weight * rule.shrink - rule.rate * tsm_adam_direction(*mean, *square, rule.inertia);
+    gradient += coefficients.penalty * *weight;
+    *mean = tsm_flush_denormal(*mean + (float)(1 - TSM_BETA1) * (gradient - *mean));
+    *square = tsm_flush_denormal((float)TSM_BETA2 * *square +
+                                 (float)(1 - TSM_BETA2) * gradient * gradient);
+    *weight = *weight * coefficients.shrink -
+              coefficients.rate * tsm_adam_direction(*mean, *square, coefficients.inertia);
 }

@@ -8,7 +8,7 @@
 enum { LABELS_AT_ONCE = 1 << 16 };
 
 static int read_column(struct tenshm_dataset *dataset, const char *name,
-                       const struct tenshm_array **array_out, struct tsm_column *out)
+                       const struct tenshm_array **array_out, struct tsm_example_array *out)
 {
     const struct tenshm_array *array = *array_out = tenshm_dataset_array(dataset, name);
     if (!array)
@@ -22,7 +22,7 @@ static int read_column(struct tenshm_dataset *dataset, const char *name,
     if (width > TENSHM_MAX_WIDTH)
         return tsm_fail(EINVAL, "a row of '%s' has %" PRIu64 " numbers; give at most %d", name,
                         width, TENSHM_MAX_WIDTH);
-    *out = (struct tsm_column){NULL, row_bytes, 1, array->dtype, (uint32_t)width};
+    *out = (struct tsm_example_array){NULL, row_bytes, 1, array->dtype, (uint32_t)width};
     return 0;
 }
 
@@ -102,8 +102,8 @@ static int build_copy(void *context, const char *name, const struct tenshm_datas
 static uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size)
 {
     for (size_t i = 0; i < size; i++)
-        hash = tsm_mix(hash, ((const uint8_t *)bytes)[i]);
-    return tsm_mix(hash, size);
+        hash = tsm_splitmix(hash, ((const uint8_t *)bytes)[i]);
+    return tsm_splitmix(hash, size);
 }
 
 /* Trainers in other processes find the same copy by its name. */

@@ -4,16 +4,16 @@
 /* Room for this many gives those who watch the ring time to see a small sweep's messages. */
 enum { LEAST_TRIALS = 128 };
 
-struct tenshm_score tsm_window_score(const struct tenshm_trainer *trainer,
-                                     const struct tsm_window *window, size_t trial)
+struct tenshm_score tsm_accumulator_score(const struct tenshm_trainer *trainer,
+                                          const struct tsm_accumulator *accumulator, size_t trial)
 {
-    struct tsm_tally tally = window->tallies[trial];
-    if (window->rows == 0 || !isfinite(tally.loss))
+    struct tsm_score_sum score_sum = accumulator->score_sums[trial];
+    if (accumulator->rows == 0 || !isfinite(score_sum.loss))
         return (struct tenshm_score){NAN, NAN};
-    double rows = (double)window->rows;
+    double rows = (double)accumulator->rows;
     /* The last bits of a double would depend on where the stretches happened to end. */
-    return (struct tenshm_score){(float)(tally.loss / rows),
-                                 trainer->plan.loss == TENSHM_MSE ? NAN : tally.correct / rows};
+    return (struct tenshm_score){(float)(score_sum.loss / rows),
+                                 trainer->plan.loss == TENSHM_MSE ? NAN : score_sum.correct / rows};
 }
 
 size_t tenshm_train_metrics_bytes(const struct tenshm_train_options *options)
@@ -45,7 +45,7 @@ int tsm_report_steps(const struct tenshm_trainer *trainer, size_t trial)
 {
     if (!trainer->metrics)
         return 0;
-    struct tenshm_score score = tsm_window_score(trainer, &trainer->unreported, trial);
+    struct tenshm_score score = tsm_accumulator_score(trainer, &trainer->unreported, trial);
     double progress = (double)trainer->trained.rows / (double)trainer->train.examples.rows;
     return put(trainer, "step", trial, trainer->epoch + 1,
                json_pack("{sf so so}", "progress", progress, "loss", number(score.loss), "accuracy",

@@ -73,15 +73,15 @@ static int read_result(struct result *result, const struct tenshm_trainer *train
 {
     if (trainer->torn)
         return tsm_fail(EIO, TSM_TORN_MESSAGE);
-    const struct tsm_team *team = tsm_sweep_team(trainer, trial);
-    result->count = 2 * team->depth;
+    const struct tsm_network *network = tsm_sweep_network(trainer, trial);
+    result->count = 2 * network->depth;
     result->arrays = calloc(result->count, sizeof(*result->arrays));
-    float *next = result->values = malloc(team->plane * sizeof(float));
+    float *next = result->values = malloc(network->plane * sizeof(float));
     if (!result->arrays || !next)
         return tsm_fail_memory();
     float *state = trainer->kept[trial];
-    for (size_t i = 0; i < team->depth; i++) {
-        const struct tsm_tier *layer = &team->layers[i];
+    for (size_t i = 0; i < network->depth; i++) {
+        const struct tsm_train_layer *layer = &network->layers[i];
         result->arrays[2 * i] =
             (struct tenshm_array){NULL, TENSHM_F32, 2, {layer->outputs, layer->inputs}, next};
         result->arrays[2 * i + 1] =

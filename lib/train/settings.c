@@ -9,31 +9,32 @@
 
 enum { BLOCK_BYTES = 4096, SAMPLED_BLOCKS = 1024 };
 
-static json_t *list_widths(const struct tsm_team *team)
+static json_t *list_widths(const struct tsm_network *network)
 {
     json_t *widths = json_array();
     int failed = 0;
-    for (size_t i = 0; i + 1 < team->depth; i++)
-        failed |= json_array_append_new(widths, json_integer(team->layers[i].outputs));
+    for (size_t i = 0; i + 1 < network->depth; i++)
+        failed |= json_array_append_new(widths, json_integer(network->layers[i].outputs));
     return failed ? (json_decref(widths), NULL) : widths;
 }
 
-static int add_lists(json_t *settings, const struct tsm_plan *plan,
+static int add_lists(json_t *settings, const struct tsm_train_plan *plan,
                      const struct tenshm_train_options *options)
 {
     json_auto_t *hidden = json_array(), *rates = json_array(), *decays = json_array(),
                 *seeds = json_array();
     int failed = 0;
-    for (size_t i = 0; i < plan->team_count; i++)
-        failed |= json_array_append_new(hidden, list_widths(&plan->teams[i]));
+    for (size_t i = 0; i < plan->network_count; i++)
+        failed |= json_array_append_new(hidden, list_widths(&plan->networks[i]));
     size_t a_decay = tsm_max(options->seed_count, 1);
     size_t a_rate = a_decay * tsm_max(options->weight_decay_count, 1);
-    for (size_t i = 0; i < plan->teams->trials; i += a_rate)
-        failed |= json_array_append_new(rates, json_real(plan->recipes[i].learning_rate));
+    for (size_t i = 0; i < plan->networks->trials; i += a_rate)
+        failed |= json_array_append_new(rates, json_real(plan->hyperparameters[i].learning_rate));
     for (size_t i = 0; i < a_rate; i += a_decay)
-        failed |= json_array_append_new(decays, json_real(plan->recipes[i].weight_decay));
+        failed |= json_array_append_new(decays, json_real(plan->hyperparameters[i].weight_decay));
     for (size_t i = 0; i < a_decay; i++)
-        failed |= json_array_append_new(seeds, json_integer((json_int_t)plan->recipes[i].seed));
+        failed |=
+            json_array_append_new(seeds, json_integer((json_int_t)plan->hyperparameters[i].seed));
     return failed ||
            json_object_update_new(settings, json_pack("{sOsOsOsO}", "hidden", hidden, "lr", rates,
                                                       "weight_decay", decays, "seed", seeds));
@@ -54,14 +55,14 @@ static int sum_array(const struct tenshm_array *array, uint64_t most, uint64_t *
 {
     uint64_t bytes = tenshm_array_bytes(array), blocks = (bytes + BLOCK_BYTES - 1) / BLOCK_BYTES;
     uint64_t taken = tsm_min(blocks, most);
-    *sum = tsm_mix(*sum, array->dtype);
+    *sum = tsm_splitmix(*sum, array->dtype);
     for (uint64_t i = 0; i < taken; i++) {
         uint64_t words[BLOCK_BYTES / sizeof(uint64_t)] = {0};
         uint64_t offset = i * blocks / taken * BLOCK_BYTES;
         TSM_TRY(tenshm_copy(words, TENSHM_HOST, (const char *)array->data + offset, array->device,
                             tsm_min(BLOCK_BYTES, bytes - offset), TSM_THREAD_STREAM));
         for (size_t word = 0; word < TSM_COUNT(words); word++)
-            *sum = tsm_mix(*sum, words[word]);
+            *sum = tsm_splitmix(*sum, words[word]);
     }
     return 0;
 }
@@ -98,7 +99,7 @@ static int add_id(json_t *settings)
         return tsm_fail_memory();
     uint64_t sum = 0;
     for (const char *next = text; *next; next++)
-        sum = tsm_mix(sum, (uint8_t)*next);
+        sum = tsm_splitmix(sum, (uint8_t)*next);
     return add_sum(settings, TSM_ID_NOTE, sum);
 }
 
@@ -117,7 +118,7 @@ int tsm_settings_make(struct tenshm_trainer *trainer, const struct tenshm_train_
                       const struct tsm_model *init)
 {
     static const char *const optimizers[] = {"adam", "adamw", "sgd"};
-    const struct tsm_plan *plan = &trainer->plan;
+    const struct tsm_train_plan *plan = &trainer->plan;
     const struct tsm_examples *examples = &trainer->train.examples;
     const char *layers = options->layers || !options->init
                              ? options->layers

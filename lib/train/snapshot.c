@@ -18,18 +18,18 @@ struct array_name {
 };
 
 /* The records are last. The names follow the arrays, in the same allocation. */
-static struct tenshm_array *describe(const struct tsm_plan *plan)
+static struct tenshm_array *describe(const struct tsm_train_plan *plan)
 {
-    size_t count = plan->team_count + 1;
+    size_t count = plan->network_count + 1;
     struct tenshm_array *arrays = calloc(count, sizeof(*arrays) + sizeof(struct array_name));
     if (!arrays)
         return NULL;
     struct array_name *names = (struct array_name *)(arrays + count);
-    for (size_t i = 0; i < plan->team_count; i++) {
-        const struct tsm_team *team = &plan->teams[i];
+    for (size_t i = 0; i < plan->network_count; i++) {
+        const struct tsm_network *network = &plan->networks[i];
         snprintf(names[i].text, sizeof(names[i].text), "states.%zu", i);
         arrays[i] = (struct tenshm_array){
-            names[i].text, TENSHM_F32, 2, {team->trials, tsm_state_floats(plan, team)}};
+            names[i].text, TENSHM_F32, 2, {network->trials, tsm_state_floats(plan, network)}};
     }
     arrays[count - 1] = (struct tenshm_array){
         RECORDS, TENSHM_F64, 2, {plan->trials, sizeof(struct record) / sizeof(double)}};
@@ -38,16 +38,16 @@ static struct tenshm_array *describe(const struct tsm_plan *plan)
 
 static int find_states(struct tenshm_trainer *trainer, const struct tenshm_array *expected)
 {
-    const struct tsm_plan *plan = &trainer->plan;
+    const struct tsm_train_plan *plan = &trainer->plan;
     if (!(trainer->kept = calloc(plan->trials, sizeof(*trainer->kept))))
         return tsm_fail_memory();
-    for (size_t i = 0; i <= plan->team_count; i++) {
+    for (size_t i = 0; i <= plan->network_count; i++) {
         const struct tenshm_array *array =
             tenshm_dataset_array(trainer->snapshot, expected[i].name);
         if (!array || !tsm_array_is_like(array, &expected[i]))
             return tsm_fail(EINVAL, "its array '%s' is missing or damaged", expected[i].name);
-        for (size_t row = 0; i < plan->team_count && row < array->shape[0]; row++)
-            trainer->kept[plan->teams[i].first_trial + row] =
+        for (size_t row = 0; i < plan->network_count && row < array->shape[0]; row++)
+            trainer->kept[plan->networks[i].first_trial + row] =
                 (float *)array->data + row * array->shape[1];
     }
     return 0;
@@ -63,18 +63,19 @@ static void draw(float *values, size_t count, uint32_t inputs, uint64_t key)
 {
     float bound = 1 / sqrtf((float)inputs);
     for (size_t i = 0; i < count; i++)
-        values[i] = ((float)(int32_t)(tsm_mix(key, i) >> 40) * 0x1p-23F - 1) * bound;
+        values[i] = ((float)(int32_t)(tsm_splitmix(key, i) >> 40) * 0x1p-23F - 1) * bound;
 }
 
-static void draw_layer(float *state, const struct tsm_tier *layer, uint64_t key)
+static void draw_layer(float *state, const struct tsm_train_layer *layer, uint64_t key)
 {
     for (uint64_t row = 0; row < layer->outputs; row++)
         draw(state + layer->weight + row * tsm_pitch(layer->inputs), layer->inputs, layer->inputs,
-             tsm_mix(key, row));
-    draw(state + layer->bias, layer->outputs, layer->inputs, tsm_mix(key, layer->outputs));
+             tsm_splitmix(key, row));
+    draw(state + layer->bias, layer->outputs, layer->inputs, tsm_splitmix(key, layer->outputs));
 }
 
-static int copy_layer(float *state, const struct tsm_tier *layer, const struct tsm_layer *source)
+static int copy_layer(float *state, const struct tsm_train_layer *layer,
+                      const struct tsm_layer *source)
 {
     const struct tenshm_array *weight = source->weight_array, *bias = source->bias_array;
     for (uint64_t row = 0; row < layer->outputs; row++)
@@ -94,15 +95,15 @@ static int initialize(void *context, size_t trial, unsigned thread)
 {
     (void)thread;
     const struct beginning *beginning = context;
-    const struct tsm_team *team = tsm_sweep_team(beginning->trainer, trial);
+    const struct tsm_network *network = tsm_sweep_network(beginning->trainer, trial);
     float *state = beginning->trainer->kept[trial];
     /* Epochs take the seed's streams from the first on, so layers take them from the last. */
     uint64_t seed = beginning->trainer->trials[trial].seed;
-    for (size_t i = 0; i < team->depth; i++) {
+    for (size_t i = 0; i < network->depth; i++) {
         if (beginning->init->count)
-            TSM_TRY(copy_layer(state, &team->layers[i], &beginning->init->layers[i]));
+            TSM_TRY(copy_layer(state, &network->layers[i], &beginning->init->layers[i]));
         else
-            draw_layer(state, &team->layers[i], tsm_mix(seed, UINT64_MAX - 1 - i));
+            draw_layer(state, &network->layers[i], tsm_splitmix(seed, UINT64_MAX - 1 - i));
     }
     return 0;
 }
@@ -115,7 +116,7 @@ int tsm_snapshot_create(struct tenshm_trainer *trainer, const struct tsm_model *
         return tsm_fail_memory();
     struct tenshm_note note = {TSM_SETTINGS_NOTE, settings};
     struct tenshm_dataset_options options = {TENSHM_WRITABLE, TENSHM_HOST, &note, 1};
-    TSM_TRY(tenshm_dataset_create(NULL, arrays, trainer->plan.team_count + 1, &options,
+    TSM_TRY(tenshm_dataset_create(NULL, arrays, trainer->plan.network_count + 1, &options,
                                   &trainer->snapshot));
     TSM_TRY(find_states(trainer, arrays));
     return tsm_parallel(trainer->plan.trials, tsm_parallel_width(), initialize,
@@ -148,15 +149,16 @@ static int transfer(const struct tenshm_trainer *trainer, bool to_host)
     if (trainer->device != TENSHM_HOST)
         TSM_TRY(tsm_gpu_enter(&gpu, trainer->device));
     for (size_t i = 0; i < trainer->plan.trials; i++) {
-        const struct tsm_team *team = tsm_sweep_team(trainer, i);
-        uint64_t floats = tsm_state_floats(&trainer->plan, team);
-        float *live = team->state + (i - team->first_trial) * floats, *kept = trainer->kept[i];
+        const struct tsm_network *network = tsm_sweep_network(trainer, i);
+        uint64_t floats = tsm_state_floats(&trainer->plan, network);
+        float *live = network->state + (i - network->first_trial) * floats,
+              *kept = trainer->kept[i];
         float *to = to_host ? kept : live, *from = to_host ? live : kept;
         if (to_host && trainer->trials[i].diverged)
             continue;
         /* Moments serve only to resume. */
         if (to_host && !trainer->out)
-            floats = team->plane;
+            floats = network->plane;
         if (gpu.cuda)
             TSM_TRY(gpu.cuda->copy(to, from, floats * sizeof(float), TSM_THREAD_STREAM));
         else

@@ -101,21 +101,21 @@ static int read_frame(const struct tenshm_trainer *trainer,
     return tsm_activation_parse(options->output_activation, &frame->last);
 }
 
-static int shape_team(struct tsm_team *team, const struct tsm_frame *frame,
-                      const struct tenshm_hidden *hidden)
+static int lay_out_network(struct tsm_network *network, const struct tsm_frame *frame,
+                           const struct tenshm_hidden *hidden)
 {
     TSM_TRY(check_hidden(hidden));
-    team->depth = hidden->count + 1;
-    if (!(team->layers = calloc(team->depth, sizeof(*team->layers))))
+    network->depth = hidden->count + 1;
+    if (!(network->layers = calloc(network->depth, sizeof(*network->layers))))
         return tsm_fail_memory();
-    for (size_t i = 0; i < team->depth; i++) {
-        struct tsm_tier *layer = &team->layers[i];
+    for (size_t i = 0; i < network->depth; i++) {
+        struct tsm_train_layer *layer = &network->layers[i];
         layer->inputs = i ? layer[-1].outputs : frame->inputs;
         layer->outputs = i < hidden->count ? (uint32_t)hidden->widths[i] : frame->outputs;
         layer->activation = i < hidden->count ? frame->between : frame->last;
-        layer->weight = team->plane;
+        layer->weight = network->plane;
         layer->bias = layer->weight + (uint64_t)layer->outputs * tsm_pitch(layer->inputs);
-        team->plane = tsm_round_up(layer->bias + layer->outputs, PLANE_ALIGNMENT);
+        network->plane = tsm_round_up(layer->bias + layer->outputs, PLANE_ALIGNMENT);
     }
     return 0;
 }
@@ -144,11 +144,12 @@ static int shape_from_init(const struct tenshm_train_options *options, const str
 }
 
 /* The snapshot holds every trial on the host, so this also keeps sizes far from overflow. */
-static int check_size(const struct tsm_plan *plan)
+static int check_size(const struct tsm_train_plan *plan)
 {
     double bytes = 0, memory = (double)sysconf(_SC_PHYS_PAGES) * (double)tsm_page_size();
-    for (const struct tsm_team *team = plan->teams; team < plan->teams + plan->team_count; team++)
-        bytes += (double)team->trials * (double)tsm_state_floats(plan, team) * sizeof(float);
+    for (const struct tsm_network *network = plan->networks;
+         network < plan->networks + plan->network_count; network++)
+        bytes += (double)network->trials * (double)tsm_state_floats(plan, network) * sizeof(float);
     if (bytes <= memory)
         return 0;
     return tsm_fail(ENOMEM,
@@ -169,12 +170,13 @@ uint64_t tsm_sweep_size(const struct tenshm_train_options *options)
            at_least_one(options->seed_count);
 }
 
-static struct tsm_recipe recipe_at(const struct tenshm_train_options *options, size_t index)
+static struct tsm_hyperparameters hyperparameters_at(const struct tenshm_train_options *options,
+                                                     size_t index)
 {
     size_t seeds = at_least_one(options->seed_count);
     size_t decays = at_least_one(options->weight_decay_count);
     double usual_decay = options->optimizer == TENSHM_ADAMW ? 0.01 : 0;
-    return (struct tsm_recipe){
+    return (struct tsm_hyperparameters){
         options->seed_count ? options->seeds[index % seeds] : 0,
         options->learning_rate_count ? options->learning_rates[index / seeds / decays] : 1e-3,
         options->weight_decay_count ? options->weight_decays[index / seeds % decays] : usual_decay,
@@ -184,44 +186,50 @@ static struct tsm_recipe recipe_at(const struct tenshm_train_options *options, s
 
 static int list_trials(struct tenshm_trainer *trainer, const struct tenshm_train_options *options)
 {
-    struct tsm_plan *plan = &trainer->plan;
+    struct tsm_train_plan *plan = &trainer->plan;
     size_t layers = 1;
-    for (size_t i = 0; i < plan->team_count; i++)
-        layers += plan->teams[i].depth;
+    for (size_t i = 0; i < plan->network_count; i++)
+        layers += plan->networks[i].depth;
     uint64_t *widths = trainer->widths = calloc(layers, sizeof(*widths));
-    plan->recipes = calloc(plan->trials, sizeof(*plan->recipes));
+    plan->hyperparameters = calloc(plan->trials, sizeof(*plan->hyperparameters));
     trainer->trials = calloc(plan->trials, sizeof(*trainer->trials));
-    if (!widths || !plan->recipes || !trainer->trials)
+    if (!widths || !plan->hyperparameters || !trainer->trials)
         return tsm_fail_memory();
-    for (const struct tsm_team *team = plan->teams; team < plan->teams + plan->team_count; team++) {
-        struct tenshm_hidden hidden = {widths, team->depth - 1};
+    for (const struct tsm_network *network = plan->networks;
+         network < plan->networks + plan->network_count; network++) {
+        struct tenshm_hidden hidden = {widths, network->depth - 1};
         for (size_t i = 0; i < hidden.count; i++)
-            *widths++ = team->layers[i].outputs;
-        for (size_t i = 0; i < team->trials; i++) {
-            struct tsm_recipe recipe = plan->recipes[team->first_trial + i] = recipe_at(options, i);
-            trainer->trials[team->first_trial + i] =
-                (struct tenshm_trial){hidden,      recipe.learning_rate, recipe.weight_decay,
-                                      recipe.seed, .train = {NAN, NAN},  .test = {NAN, NAN}};
+            *widths++ = network->layers[i].outputs;
+        for (size_t i = 0; i < network->trials; i++) {
+            struct tsm_hyperparameters hyperparameters =
+                plan->hyperparameters[network->first_trial + i] = hyperparameters_at(options, i);
+            trainer->trials[network->first_trial + i] =
+                (struct tenshm_trial){hidden,
+                                      hyperparameters.learning_rate,
+                                      hyperparameters.weight_decay,
+                                      hyperparameters.seed,
+                                      .train = {NAN, NAN},
+                                      .test = {NAN, NAN}};
         }
     }
     return 0;
 }
 
-static int form_teams(struct tsm_plan *plan, const struct tenshm_train_options *options,
-                      const struct tsm_frame *frame, const struct tenshm_hidden *shapes)
+static int make_networks(struct tsm_train_plan *plan, const struct tenshm_train_options *options,
+                         const struct tsm_frame *frame, const struct tenshm_hidden *shapes)
 {
-    size_t teams = at_least_one(options->hidden_count);
-    uint64_t each = tsm_sweep_size(options) / teams;
-    if (teams * each > TENSHM_MAX_TRIALS)
+    size_t networks = at_least_one(options->hidden_count);
+    uint64_t each = tsm_sweep_size(options) / networks;
+    if (networks * each > TENSHM_MAX_TRIALS)
         return tsm_fail(EINVAL, "the lists make more than %d trials; split the sweep",
                         TENSHM_MAX_TRIALS);
-    if (!(plan->teams = calloc(teams, sizeof(*plan->teams))))
+    if (!(plan->networks = calloc(networks, sizeof(*plan->networks))))
         return tsm_fail_memory();
-    for (size_t i = 0; i < teams; i++) {
-        plan->teams[plan->team_count++] =
-            (struct tsm_team){.first_trial = plan->trials, .trials = each};
+    for (size_t i = 0; i < networks; i++) {
+        plan->networks[plan->network_count++] =
+            (struct tsm_network){.first_trial = plan->trials, .trials = each};
         plan->trials += each;
-        TSM_TRY(shape_team(&plan->teams[i], frame, &shapes[i]));
+        TSM_TRY(lay_out_network(&plan->networks[i], frame, &shapes[i]));
     }
     return check_size(plan);
 }
@@ -231,7 +239,7 @@ int tsm_sweep_plan(struct tenshm_trainer *trainer, const struct tenshm_train_opt
 {
     TSM_TRY(check_options(options));
     const struct tsm_examples *examples = &trainer->train.examples;
-    trainer->plan = (struct tsm_plan){
+    trainer->plan = (struct tsm_train_plan){
         .optimizer = options->optimizer,
         .loss = options->loss,
         .batch = (uint32_t)tsm_min(options->batch ? options->batch : DEFAULT_BATCH, examples->rows),
@@ -243,22 +251,22 @@ int tsm_sweep_plan(struct tenshm_trainer *trainer, const struct tenshm_train_opt
     if (init->count)
         TSM_TRY(shape_from_init(options, init, widths, &only));
     TSM_TRY(read_frame(trainer, options, init, &trainer->frame));
-    TSM_TRY(form_teams(&trainer->plan, options, &trainer->frame,
-                       options->hidden_count ? options->hidden : &only));
+    TSM_TRY(make_networks(&trainer->plan, options, &trainer->frame,
+                          options->hidden_count ? options->hidden : &only));
     return list_trials(trainer, options);
 }
 
-const struct tsm_team *tsm_sweep_team(const struct tenshm_trainer *trainer, size_t trial)
+const struct tsm_network *tsm_sweep_network(const struct tenshm_trainer *trainer, size_t trial)
 {
-    return &trainer->plan.teams[trial / trainer->plan.teams->trials];
+    return &trainer->plan.networks[trial / trainer->plan.networks->trials];
 }
 
 void tsm_sweep_free(struct tenshm_trainer *trainer)
 {
-    for (size_t i = 0; i < trainer->plan.team_count; i++)
-        free(trainer->plan.teams[i].layers);
-    free(trainer->plan.teams);
-    free(trainer->plan.recipes);
+    for (size_t i = 0; i < trainer->plan.network_count; i++)
+        free(trainer->plan.networks[i].layers);
+    free(trainer->plan.networks);
+    free(trainer->plan.hyperparameters);
     free(trainer->trials);
     free(trainer->widths);
 }

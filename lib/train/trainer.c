@@ -8,9 +8,9 @@
 #include "engines/dense/backend.h"
 
 /* How long the caller goes without control. A GPU idles briefly between stretches. */
-#define STRETCH_TIME (200 * TSM_MILLISECOND)
+#define RANGE_TIME (200 * TSM_MILLISECOND)
 
-enum { TALLY_SETS = 4 };
+enum { SCORE_SUM_ARRAYS = 4 };
 
 void tenshm_trainer_close(struct tenshm_trainer *trainer)
 {
@@ -30,7 +30,7 @@ void tenshm_trainer_close(struct tenshm_trainer *trainer)
     json_decref(trainer->settings);
     free(trainer->published);
     free(trainer->kept);
-    free(trainer->stretch_tallies);
+    free(trainer->range_sums);
     free(trainer);
 }
 
@@ -87,13 +87,13 @@ static int prepare_on_host(struct tenshm_trainer *trainer,
     trainer->step = trainer->epoch * batches_in(trainer, trainer->train.examples.rows);
 
     size_t trials = trainer->plan.trials;
-    struct tsm_tally *tallies = calloc(TALLY_SETS * trials, sizeof(*tallies));
-    if (!tallies)
+    struct tsm_score_sum *score_sums = calloc(SCORE_SUM_ARRAYS * trials, sizeof(*score_sums));
+    if (!score_sums)
         return tsm_fail_memory();
-    trainer->stretch_tallies = tallies;
-    trainer->trained.tallies = tallies + trials;
-    trainer->tested.tallies = tallies + 2 * trials;
-    trainer->unreported.tallies = tallies + 3 * trials;
+    trainer->range_sums = score_sums;
+    trainer->trained.score_sums = score_sums + trials;
+    trainer->tested.score_sums = score_sums + 2 * trials;
+    trainer->unreported.score_sums = score_sums + 3 * trials;
     return 0;
 }
 
@@ -141,54 +141,55 @@ int tenshm_trainer_create(const struct tenshm_train_options *options, struct ten
     return 0;
 }
 
-static void widen(const struct tenshm_trainer *trainer, struct tsm_window *window, uint64_t rows)
+static void widen(const struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator,
+                  uint64_t rows)
 {
     for (size_t i = 0; i < trainer->plan.trials; i++)
-        tsm_tally_add(&window->tallies[i], trainer->stretch_tallies[i]);
-    window->rows += rows;
+        tsm_score_sum_add(&accumulator->score_sums[i], trainer->range_sums[i]);
+    accumulator->rows += rows;
 }
 
-static void empty(const struct tenshm_trainer *trainer, struct tsm_window *window)
+static void empty(const struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator)
 {
-    memset(window->tallies, 0, trainer->plan.trials * sizeof(*window->tallies));
-    window->rows = 0;
+    memset(accumulator->score_sums, 0, trainer->plan.trials * sizeof(*accumulator->score_sums));
+    accumulator->rows = 0;
 }
 
 /* Take up to `steps` batches from where `window` ends. Gives how many rows that was. */
-static int run_stretch(struct tenshm_trainer *trainer, struct tsm_window *window, uint64_t steps,
-                       uint64_t *rows)
+static int run_range(struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator,
+                     uint64_t steps, uint64_t *rows)
 {
-    bool learning = window == &trainer->trained;
-    struct tsm_stretch stretch = {
+    bool learning = accumulator == &trainer->trained;
+    struct tsm_step_range range = {
         .examples = learning ? trainer->train.examples : trainer->test.examples,
         .epoch = trainer->epoch,
-        .first_row = window->rows,
+        .first_row = accumulator->rows,
         .first_step = learning ? trainer->step + 1 : 0,
     };
-    stretch.rows = *rows =
-        tsm_min(steps * trainer->plan.batch, stretch.examples.rows - window->rows);
+    range.rows = *rows =
+        tsm_min(steps * trainer->plan.batch, range.examples.rows - accumulator->rows);
     for (size_t i = 0; i < trainer->plan.trials; i++)
-        trainer->stretch_tallies[i] = (struct tsm_tally){trainer->trials[i].diverged ? NAN : 0};
+        trainer->range_sums[i] = (struct tsm_score_sum){trainer->trials[i].diverged ? NAN : 0};
     TSM_GPU_SCOPE(gpu);
     if (trainer->device != TENSHM_HOST)
         TSM_TRY(tsm_gpu_enter(&gpu, trainer->device));
-    TSM_TRY(trainer->backend->run(trainer->backend_state, &stretch, trainer->stretch_tallies));
-    widen(trainer, window, stretch.rows);
+    TSM_TRY(trainer->backend->run(trainer->backend_state, &range, trainer->range_sums));
+    widen(trainer, accumulator, range.rows);
     return 0;
 }
 
 static uint64_t choose_pace(uint64_t steps, int64_t took)
 {
-    uint64_t pace = tsm_max(steps * STRETCH_TIME / tsm_max(took, 1), 1);
+    uint64_t pace = tsm_max(steps * RANGE_TIME / tsm_max(took, 1), 1);
     return pace < TSM_ROUND_STEPS ? pace : pace / TSM_ROUND_STEPS * TSM_ROUND_STEPS;
 }
 
-static int report_stretch(struct tenshm_trainer *trainer)
+static int report_range(struct tenshm_trainer *trainer)
 {
     bool due = trainer->report_steps == 0 || trainer->step % trainer->report_steps == 0;
     for (size_t i = 0; i < trainer->plan.trials; i++) {
         struct tenshm_trial *trial = &trainer->trials[i];
-        if (!trial->diverged && !isfinite(trainer->stretch_tallies[i].loss)) {
+        if (!trial->diverged && !isfinite(trainer->range_sums[i].loss)) {
             trial->diverged = true;
             TSM_TRY(tsm_report_divergence(trainer, i));
         }
@@ -200,13 +201,13 @@ static int report_stretch(struct tenshm_trainer *trainer)
     return 0;
 }
 
-static int train_stretch(struct tenshm_trainer *trainer)
+static int train_range(struct tenshm_trainer *trainer)
 {
     uint64_t steps = trainer->pace, period = trainer->report_steps, rows;
     if (period)
         steps = tsm_min(steps, period - trainer->step % period);
     int64_t started = tsm_now();
-    TSM_TRY(run_stretch(trainer, &trainer->trained, steps, &rows));
+    TSM_TRY(run_range(trainer, &trainer->trained, steps, &rows));
     int64_t took = tsm_now() - started;
     steps = batches_in(trainer, rows);
     trainer->step += steps;
@@ -215,7 +216,7 @@ static int train_stretch(struct tenshm_trainer *trainer)
     uint64_t pace = choose_pace(steps, took);
     trainer->pace = steps < trainer->pace ? tsm_max(pace, trainer->pace) : pace;
     widen(trainer, &trainer->unreported, rows);
-    return report_stretch(trainer);
+    return report_range(trainer);
 }
 
 static int end_epoch(struct tenshm_trainer *trainer)
@@ -228,8 +229,8 @@ static int end_epoch(struct tenshm_trainer *trainer)
         if (trial->diverged)
             continue;
         trial->epochs = trainer->epoch;
-        trial->train = tsm_window_score(trainer, &trainer->trained, i);
-        trial->test = tsm_window_score(trainer, &trainer->tested, i);
+        trial->train = tsm_accumulator_score(trainer, &trainer->trained, i);
+        trial->test = tsm_accumulator_score(trainer, &trainer->tested, i);
     }
     for (size_t i = 0; i < trainer->plan.trials; i++) {
         if (trainer->trials[i].diverged)
@@ -256,9 +257,9 @@ static int advance(struct tenshm_trainer *trainer)
 {
     uint64_t rows;
     if (trainer->trained.rows < trainer->train.examples.rows)
-        TSM_TRY(train_stretch(trainer));
+        TSM_TRY(train_range(trainer));
     else
-        TSM_TRY(run_stretch(trainer, &trainer->tested, trainer->pace, &rows));
+        TSM_TRY(run_range(trainer, &trainer->tested, trainer->pace, &rows));
     bool whole = trainer->trained.rows == trainer->train.examples.rows &&
                  trainer->tested.rows == trainer->test.examples.rows;
     return whole ? end_epoch(trainer) : 0;

@@ -18,8 +18,8 @@ struct tsm_split {
 };
 
 /* What a trial has seen since some moment. */
-struct tsm_window {
-    struct tsm_tally *tallies; /* Each trial's. */
+struct tsm_accumulator {
+    struct tsm_score_sum *score_sums; /* Each trial's. */
     uint64_t rows;
 };
 
@@ -37,7 +37,7 @@ struct tenshm_trainer {
     struct tsm_split train, test;
 
     struct tsm_frame frame;
-    struct tsm_plan plan;
+    struct tsm_train_plan plan;
     struct tenshm_trial *trials;
     uint64_t *widths; /* What the trials' `hidden` point into. */
     json_t *settings;
@@ -61,9 +61,9 @@ struct tenshm_trainer {
     uint64_t epoch, step; /* How many are done. */
     uint64_t pace;        /* Steps in a stretch. */
     double seconds;       /* Of this epoch's steps. */
-    struct tsm_tally *stretch_tallies;
-    struct tsm_window trained, tested; /* In this epoch. */
-    struct tsm_window unreported;
+    struct tsm_score_sum *range_sums;
+    struct tsm_accumulator trained, tested; /* In this epoch. */
+    struct tsm_accumulator unreported;
     int failure;
 };
 
@@ -81,7 +81,7 @@ int tsm_split_place(struct tsm_split *split, int device, bool stream, double inp
 int tsm_sweep_plan(struct tenshm_trainer *trainer, const struct tenshm_train_options *options,
                    const struct tsm_model *init);
 uint64_t tsm_sweep_size(const struct tenshm_train_options *options);
-const struct tsm_team *tsm_sweep_team(const struct tenshm_trainer *trainer, size_t trial);
+const struct tsm_network *tsm_sweep_network(const struct tenshm_trainer *trainer, size_t trial);
 void tsm_sweep_free(struct tenshm_trainer *trainer);
 
 /* settings.c */
@@ -109,8 +109,8 @@ int tsm_folder_save_if_due(struct tenshm_trainer *trainer);
 void tsm_folder_close(struct tenshm_trainer *trainer);
 
 /* metrics.c */
-struct tenshm_score tsm_window_score(const struct tenshm_trainer *trainer,
-                                     const struct tsm_window *window, size_t trial);
+struct tenshm_score tsm_accumulator_score(const struct tenshm_trainer *trainer,
+                                          const struct tsm_accumulator *accumulator, size_t trial);
 int tsm_report_steps(const struct tenshm_trainer *trainer, size_t trial);
 int tsm_report_epoch(const struct tenshm_trainer *trainer, size_t trial);
 int tsm_report_divergence(const struct tenshm_trainer *trainer, size_t trial);

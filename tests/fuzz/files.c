@@ -16,8 +16,8 @@
 static bool is_small(const struct tsm_catalog *catalog)
 {
     uint64_t total = 0;
-    for (size_t i = 0; i < catalog->extents.count; i++)
-        total += tsm_min(catalog->extents.items[i].size, MOST_BYTES);
+    for (size_t i = 0; i < catalog->ranges.count; i++)
+        total += tsm_min(catalog->ranges.items[i].size, MOST_BYTES);
     return total < MOST_BYTES;
 }
 
@@ -38,8 +38,8 @@ static void fill_arrays(struct tsm_catalog *catalog)
 
 static void load(const struct tenshm_source *source)
 {
-    struct tsm_meter meter = {0};
-    TSM_CLEANUP(tsm_catalog_free) struct tsm_catalog catalog = {.meter = &meter};
+    struct tsm_progress_counter counter = {0};
+    TSM_CLEANUP(tsm_catalog_free) struct tsm_catalog catalog = {.counter = &counter};
     TSM_CLEANUP(tsm_layout_free) struct tsm_layout layout = {0};
     if (tsm_catalog_scan(&catalog, source) == 0 &&
         tsm_layout_plan(&layout, catalog.arrays.items, catalog.arrays.count, catalog.notes.items,

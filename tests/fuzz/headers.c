@@ -24,7 +24,7 @@ static void expect_round_trip(const struct tsm_layout *read)
     TSM_CLEANUP(tsm_layout_free) struct tsm_layout planned = {0}, parsed = {0};
     if (tsm_layout_plan(&planned, read->arrays, read->count, read->notes, read->note_count, 1) < 0)
         return;
-    EXPECT(tsm_header_parse(&parsed, planned.text, planned.text_size) == 0);
+    EXPECT(tsm_safetensors_parse_header(&parsed, planned.text, planned.text_size) == 0);
     EXPECT(parsed.count == read->count && planned.count == read->count);
     EXPECT(parsed.note_count == read->note_count && parsed.data_size == planned.data_size);
     for (size_t i = 0; i < read->count; i++) {
@@ -48,7 +48,7 @@ static void try_reader(__typeof__(tsm_layout_scan) *reader, const char *bytes, s
 
 void fuzz_header(const char *bytes, size_t size)
 {
-    try_reader(tsm_header_parse, bytes, size);
+    try_reader(tsm_safetensors_parse_header, bytes, size);
 }
 
 void fuzz_segment(const char *bytes, size_t size)
@@ -60,7 +60,7 @@ void fuzz_model(const char *bytes, size_t size)
 {
     struct tenshm_dataset state = {0};
     struct tsm_model model = {0};
-    if (tsm_header_parse(&state.layout, bytes, size) == 0 &&
+    if (tsm_safetensors_parse_header(&state.layout, bytes, size) == 0 &&
         tsm_model_read(&state, &(struct tenshm_dense_options){0}, &model) == 0) {
         EXPECT(model.count > 0);
         for (size_t i = 0; i < model.count; i++) {

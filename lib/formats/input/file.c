@@ -17,7 +17,7 @@ struct file {
     int fd;
     off_t start; /* Standard input may be partway through a file. */
     struct stat status;
-    struct tsm_meter *meter;
+    struct tsm_progress_counter *counter;
     bool ended;
 };
 
@@ -45,7 +45,7 @@ static int read_pipe(struct tsm_input *input, uint64_t offset, void *buffer, siz
     struct file *file = (struct file *)input;
     struct pollfd event = {.fd = file->fd, .events = POLLIN};
     for (*got = 0; *got < size && !file->ended;) {
-        TSM_TRY(tsm_meter_add(file->meter, 0));
+        TSM_TRY(tsm_progress_add(file->counter, 0));
         if (poll(&event, 1, CANCEL_MILLISECONDS) <= 0)
             continue;
         ssize_t count = read(file->fd, (char *)buffer + *got, size - *got);
@@ -75,7 +75,7 @@ static void release_file(struct tsm_input *input)
     close(((struct file *)input)->fd);
 }
 
-int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_meter *meter,
+int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_counter *counter,
                       struct tsm_input **out)
 {
     struct tsm_input kind = {read_pipe, release_file, .size = TSM_UNKNOWN_SIZE};
@@ -91,7 +91,7 @@ int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_meter *meter
         close(fd);
         return -ENOMEM;
     }
-    *file = (struct file){file->input, fd, start, *status, meter};
+    *file = (struct file){file->input, fd, start, *status, counter};
     *out = &file->input;
     return 0;
 }
@@ -103,7 +103,7 @@ static int spool_failure(const char *folder)
 }
 
 static int copy_to_file(struct tsm_input *input, int fd, const char *folder,
-                        struct tsm_meter *meter)
+                        struct tsm_progress_counter *counter)
 {
     TSM_AUTO_FREE char *chunk = malloc(SPOOL_CHUNK);
     if (!chunk)
@@ -116,12 +116,12 @@ static int copy_to_file(struct tsm_input *input, int fd, const char *folder,
         TSM_TRY(tsm_input_read_some(input, offset, chunk, SPOOL_CHUNK, &got));
         if (!tsm_write_all(fd, chunk, got, (off_t)offset))
             return spool_failure(folder);
-        TSM_TRY(tsm_meter_add(meter, got));
+        TSM_TRY(tsm_progress_add(counter, got));
     }
     return 0;
 }
 
-int tsm_input_spool(struct tsm_input **input, struct tsm_meter *meter)
+int tsm_input_spool(struct tsm_input **input, struct tsm_progress_counter *counter)
 {
     if ((*input)->access != TSM_IN_ORDER)
         return 0;
@@ -133,13 +133,13 @@ int tsm_input_spool(struct tsm_input **input, struct tsm_meter *meter)
     TSM_AUTO_CLOSE int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0 || unlink(path) < 0)
         return spool_failure(folder);
-    TSM_TRY(copy_to_file(*input, fd, folder, meter));
+    TSM_TRY(copy_to_file(*input, fd, folder, counter));
 
     struct stat status;
     struct tsm_input *copy;
     if (fstat(fd, &status) < 0)
         return spool_failure(folder);
-    TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, meter, &copy));
+    TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, counter, &copy));
     copy->size = copy->bound = (uint64_t)status.st_size;
     copy->base = *input;
     copy->label = (*input)->label;

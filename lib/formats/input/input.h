@@ -108,11 +108,11 @@ static inline void tsm_feed_skip(struct tsm_feed *feed, size_t size)
 int tsm_input_open_memory(const void *bytes, size_t size, struct tsm_input **out);
 
 /* Takes `fd`, a file or a pipe, which `status` describes. */
-int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_meter *meter,
+int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_counter *counter,
                       struct tsm_input **out);
 
 /* Copy an input that is read in order to a temporary file, to learn its size or to seek in it. */
-int tsm_input_spool(struct tsm_input **input, struct tsm_meter *meter);
+int tsm_input_spool(struct tsm_input **input, struct tsm_progress_counter *counter);
 
 int tsm_input_gunzip(struct tsm_input **input);
 

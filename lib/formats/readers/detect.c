@@ -79,7 +79,7 @@ static int open_path(struct tsm_catalog *catalog, const char *path, unsigned wra
         return tsm_fail(EINVAL, "it is a terminal; pipe the data in, or name a file");
     struct tsm_identity identity = tsm_identify(&status);
     tsm_catalog_hash(catalog, &identity, sizeof(identity));
-    TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, catalog->meter, input));
+    TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, catalog->counter, input));
     return unwrap(input, wrappings);
 }
 
@@ -97,7 +97,7 @@ static int scan_raw(struct tsm_catalog *catalog, const struct tenshm_source *sou
     if (!opened || catalog->key_only)
         return 0;
     if (raw.open_axis >= 0)
-        TSM_TRY(tsm_input_spool(&opened, catalog->meter));
+        TSM_TRY(tsm_input_spool(&opened, catalog->counter));
     struct tsm_input *input = TSM_TAKE(opened);
     TSM_TRY(tsm_catalog_adopt(catalog, input, label_of(source->path)));
     return tsm_scan_raw(catalog, input, &raw);
@@ -114,7 +114,7 @@ static int open_formatted(struct tsm_catalog *catalog, const char *path, enum fo
     if (!opened || (catalog->key_only && *format != SHARD_INDEX))
         return 0;
     if (*format == NPZ) /* A zip archive is read from its end. */
-        TSM_TRY(tsm_input_spool(&opened, catalog->meter));
+        TSM_TRY(tsm_input_spool(&opened, catalog->counter));
     *out = TSM_TAKE(opened);
     return tsm_catalog_adopt(catalog, *out, label_of(path));
 }

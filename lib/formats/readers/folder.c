@@ -25,7 +25,7 @@ struct branch {
 struct folder {
     struct tsm_input input;
     int fd;
-    struct tsm_meter *meter;
+    struct tsm_progress_counter *counter;
     TSM_LIST(struct branch) branches;
     TSM_LIST(char *) paths;
     struct tsm_identity *identities;
@@ -81,7 +81,7 @@ static int list_branch(struct folder *folder, size_t branch)
         return tsm_fail_errno("cannot list %s", path);
     tsm_take_fd(&fd);
     for (;;) {
-        TSM_TRY(tsm_meter_add(folder->meter, 0));
+        TSM_TRY(tsm_progress_add(folder->counter, 0));
         errno = 0;
         const struct dirent *entry = readdir(listing);
         if (!entry)
@@ -107,7 +107,7 @@ static int identify_files(void *context, size_t task, unsigned thread)
             return tsm_fail_errno("cannot examine %s", folder->paths.items[i]);
         folder->identities[i] = tsm_identify(&status);
     }
-    return tsm_meter_add(folder->meter, 0);
+    return tsm_progress_add(folder->counter, 0);
 }
 
 static int list_files(struct folder *folder, const char *path)
@@ -183,19 +183,19 @@ static int read_folder(struct tsm_input *input, uint64_t offset, void *buffer, s
 }
 
 static int add_memory(struct tsm_catalog *catalog, const void *bytes, size_t size,
-                      struct tsm_extent *extent)
+                      struct tsm_input_range *range)
 {
-    *extent = (struct tsm_extent){0};
-    TSM_TRY(tsm_input_open_memory(bytes, size, &extent->input));
-    return tsm_catalog_adopt(catalog, extent->input, "a folder's list of files");
+    *range = (struct tsm_input_range){0};
+    TSM_TRY(tsm_input_open_memory(bytes, size, &range->input));
+    return tsm_catalog_adopt(catalog, range->input, "a folder's list of files");
 }
 
 static int add_records(struct tsm_catalog *catalog, const char *name, enum tenshm_ragged kind,
-                       struct tsm_extent values, const int64_t *offsets, size_t count)
+                       struct tsm_input_range values, const int64_t *offsets, size_t count)
 {
     struct tenshm_array array = {name,           TENSHM_U8,       1, {(uint64_t)offsets[count]},
                                  .ragged = kind, .records = count};
-    struct tsm_extent bounds;
+    struct tsm_input_range bounds;
     TSM_TRY(add_memory(catalog, offsets, (count + 1) * sizeof(*offsets), &bounds));
     return tsm_catalog_add(catalog, &array, values, &bounds);
 }
@@ -216,7 +216,7 @@ static int add_paths(struct tsm_catalog *catalog, const struct folder *folder, c
     TSM_TRY(tsm_catalog_own(catalog, text, free));
     for (size_t i = 0; i < count; i++)
         stpcpy(text + offsets[i], folder->paths.items[i]);
-    struct tsm_extent values;
+    struct tsm_input_range values;
     TSM_TRY(add_memory(catalog, text, (size_t)offsets[count], &values));
     return add_records(catalog, name, kind, values, offsets, count);
 }
@@ -228,7 +228,7 @@ int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *n
     if (!folder)
         return -ENOMEM;
     folder->fd = -1;
-    folder->meter = catalog->meter;
+    folder->counter = catalog->counter;
     TSM_TRY(tsm_catalog_adopt(catalog, &folder->input, path));
     TSM_TRY(list_files(folder, path));
     size_t count = folder->paths.count;
@@ -239,7 +239,7 @@ int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *n
         return 0;
 
     TSM_TRY(add_records(catalog, name ? name : TSM_LONE_ARRAY, TENSHM_RAGGED_BYTES,
-                        (struct tsm_extent){&folder->input}, folder->offsets, count));
+                        (struct tsm_input_range){&folder->input}, folder->offsets, count));
     const char *paths_name = name ? tsm_catalog_print(catalog, "%s.names", name) : "names";
     return paths_name ? add_paths(catalog, folder, paths_name) : -ENOMEM;
 }

@@ -28,6 +28,6 @@ int tsm_scan_idx(struct tsm_catalog *catalog, struct tsm_input *input)
     TSM_TRY(tsm_input_read(input, 0, words, header_size));
     for (unsigned axis = 0; axis < array.ndim; axis++)
         array.shape[axis] = be32toh(words[1 + axis]);
-    struct tsm_extent data = {input, header_size, .swap = tenshm_dtype_bits(array.dtype) / 8};
+    struct tsm_input_range data = {input, header_size, .swap = tenshm_dtype_bits(array.dtype) / 8};
     return tsm_catalog_add_last(catalog, &array, data);
 }

@@ -62,7 +62,7 @@ int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const cha
 
     struct tenshm_array array = {.name = name};
     TSM_TRY(make_array(catalog, &header, version, &array));
-    struct tsm_extent data = {input, text_at + text_size, header.descr.swap,
-                              .fortran = header.fortran && header.ndim > 1};
+    struct tsm_input_range data = {input, text_at + text_size, header.descr.swap,
+                                   .fortran = header.fortran && header.ndim > 1};
     return tsm_catalog_add_last(catalog, &array, data);
 }

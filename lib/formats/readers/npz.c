@@ -198,7 +198,7 @@ static int scan_members(struct tsm_catalog *catalog, struct archive *archive, zi
     }
     for (uint64_t i = 0; i < count; i++) {
         zip_stat_t entry;
-        TSM_TRY(tsm_meter_add(catalog->meter, 0));
+        TSM_TRY(tsm_progress_add(catalog->counter, 0));
         if (zip_stat_index(zip, i, 0, &entry) < 0)
             return zip_failure(zip_get_error(zip));
         /* Folders, and the Finder's notes on files, are no data. */

@@ -69,5 +69,5 @@ int tsm_scan_raw(struct tsm_catalog *catalog, struct tsm_input *input, const str
                         "check the raw dtype and shape, where -1 stands for any length",
                         input->size, raw->open_axis >= 0 ? "a multiple of " : "", elements,
                         tenshm_dtype_name(array.dtype));
-    return tsm_catalog_add_last(catalog, &array, (struct tsm_extent){input});
+    return tsm_catalog_add_last(catalog, &array, (struct tsm_input_range){input});
 }

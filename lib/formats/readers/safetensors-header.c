@@ -73,7 +73,7 @@ static int read_document(struct tsm_layout *layout, json_t *document)
     return check_spans(spans, count);
 }
 
-int tsm_header_parse(struct tsm_layout *layout, const char *text, size_t size)
+int tsm_safetensors_parse_header(struct tsm_layout *layout, const char *text, size_t size)
 {
     if (size == 0 || text[0] != '{')
         return tsm_fail(EINVAL, "the header does not start with '{'");

@@ -7,4 +7,4 @@
  * As tsm_layout_scan(), but for any JSON that the format allows, with nothing but spaces after it.
  * On success the arrays also lie apart, and fill `data_size` exactly.
  */
-int tsm_header_parse(struct tsm_layout *layout, const char *text, size_t size);
+int tsm_safetensors_parse_header(struct tsm_layout *layout, const char *text, size_t size);

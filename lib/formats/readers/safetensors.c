@@ -20,7 +20,7 @@ static int read_header(struct tsm_input *input, struct tsm_layout *layout, uint6
                                 size, TSM_MAX_HEADER);
     TSM_AUTO_FREE char *text = NULL;
     TSM_TRY(tsm_input_read_text(input, sizeof(size), size, &text));
-    int code = tsm_header_parse(layout, text, size);
+    int code = tsm_safetensors_parse_header(layout, text, size);
     if (code == -EINVAL)
         return tsm_fail(EINVAL, "it is not valid safetensors: %s" TSM_GET_IT_AGAIN, tenshm_error());
     TSM_TRY(code);
@@ -56,8 +56,8 @@ int tsm_scan_safetensors(struct tsm_catalog *catalog, struct tsm_input *input)
         const struct tenshm_array *array = &layout->arrays[i];
         if (array->numpy_dtype)
             TSM_TRY(tsm_blame(array->name, check_numpy_dtype(array)));
-        struct tsm_extent data = {input, start + layout->places[i].data};
-        struct tsm_extent offsets = {input, start + layout->places[i].offsets};
+        struct tsm_input_range data = {input, start + layout->places[i].data};
+        struct tsm_input_range offsets = {input, start + layout->places[i].offsets};
         TSM_TRY(tsm_catalog_add(catalog, array, data, &offsets));
     }
     for (size_t i = 0; i < layout->user_note_count; i++)

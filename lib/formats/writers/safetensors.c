@@ -30,7 +30,7 @@ struct chunk {
 struct save {
     const struct tenshm_dataset *dataset;
     bool compress;
-    struct tsm_meter meter;
+    struct tsm_progress_counter counter;
     struct tsm_output output;
     char *header;
     TSM_LIST(struct span) spans;
@@ -92,7 +92,7 @@ static int list_spans(struct save *save)
         TSM_TRY(add_span(save, start + layout.places[i].offsets, tsm_offsets_bytes(array),
                          array->offsets, array->device));
     }
-    tsm_meter_restart(&save->meter, start + layout.data_size);
+    tsm_progress_restart(&save->counter, start + layout.data_size);
     return 0;
 }
 
@@ -183,7 +183,7 @@ static int write_chunk(void *context, size_t index, unsigned thread)
         return tsm_fail_errno("cannot write it");
     /* Start the disk on it now, so that the last flush is short. */
     sync_file_range(save->output.fd, place, (off_t)size, SYNC_FILE_RANGE_WRITE);
-    return tsm_meter_add(&save->meter, chunk->size);
+    return tsm_progress_add(&save->counter, chunk->size);
 }
 
 static int write_file(void *context)
@@ -219,7 +219,7 @@ static int save_to(const struct tenshm_dataset *dataset, const char *path,
     struct save save = {dataset, compress, .lock = PTHREAD_MUTEX_INITIALIZER,
                         .turned = PTHREAD_COND_INITIALIZER};
     TSM_TRY(tsm_output_open(&save.output, path));
-    TSM_TRY(tsm_meter_run(&save.meter, progress, write_file, &save));
+    TSM_TRY(tsm_progress_run(&save.counter, progress, write_file, &save));
     return tsm_output_commit(&save.output);
 }
 

@@ -23,26 +23,26 @@ struct turns {
 };
 
 struct cpu {
-    const struct tsm_plan *plan;
+    const struct tsm_train_plan *plan;
     unsigned threads, parts;
     struct tsm_desk *desks; /* One for each thread, or with several parts one for each trial. */
     size_t desk_count;
-    const struct tsm_team **team_of; /* Each trial's. */
-    struct turns *turns;             /* Each trial's. */
-    struct tsm_tally *tallies;       /* [trial][part] */
-    const struct tsm_stretch *stretch;
-    const struct tsm_tally *totals;
+    const struct tsm_network **network_of; /* Each trial's. */
+    struct turns *turns;                   /* Each trial's. */
+    struct tsm_score_sum *score_sums;      /* [trial][part] */
+    const struct tsm_step_range *range;
+    const struct tsm_score_sum *totals;
 };
 
-static unsigned choose_parts(const struct tsm_plan *plan, unsigned threads)
+static unsigned choose_parts(const struct tsm_train_plan *plan, unsigned threads)
 {
     uint64_t work = 0;
-    for (size_t i = 0; i < plan->team_count; i++)
-        work = tsm_max(work, plan->teams[i].plane * plan->batch);
+    for (size_t i = 0; i < plan->network_count; i++)
+        work = tsm_max(work, plan->networks[i].plane * plan->batch);
     return (unsigned)tsm_max(1, tsm_min(threads / plan->trials, work / WORK_A_PART));
 }
 
-static int create(struct tsm_plan *plan, void **state)
+static int create(struct tsm_train_plan *plan, void **state)
 {
     struct cpu *cpu = *state = calloc(1, sizeof(*cpu));
     if (!cpu)
@@ -52,18 +52,20 @@ static int create(struct tsm_plan *plan, void **state)
     cpu->parts = choose_parts(plan, cpu->threads);
     size_t desks = tsm_min(cpu->threads, plan->trials);
     cpu->desks = calloc(desks, sizeof(*cpu->desks));
-    cpu->team_of = calloc(plan->trials, sizeof(const struct tsm_team *));
+    cpu->network_of = calloc(plan->trials, sizeof(const struct tsm_network *));
     cpu->turns = aligned_alloc(TSM_CACHE_LINE, plan->trials * sizeof(*cpu->turns));
-    cpu->tallies = calloc(plan->trials * cpu->parts, sizeof(*cpu->tallies));
-    if (!cpu->desks || !cpu->team_of || !cpu->turns || !cpu->tallies)
+    cpu->score_sums = calloc(plan->trials * cpu->parts, sizeof(*cpu->score_sums));
+    if (!cpu->desks || !cpu->network_of || !cpu->turns || !cpu->score_sums)
         return tsm_fail_memory();
     while (cpu->desk_count < desks)
         TSM_TRY(tsm_desk_create(&cpu->desks[cpu->desk_count++], plan, cpu->parts));
-    for (struct tsm_team *team = plan->teams; team < plan->teams + plan->team_count; team++) {
-        if (!(team->state = tsm_allocate_floats(team->trials * tsm_state_floats(plan, team))))
+    for (struct tsm_network *network = plan->networks;
+         network < plan->networks + plan->network_count; network++) {
+        if (!(network->state =
+                  tsm_allocate_floats(network->trials * tsm_state_floats(plan, network))))
             return tsm_fail_memory();
-        for (size_t i = 0; i < team->trials; i++)
-            cpu->team_of[team->first_trial + i] = team;
+        for (size_t i = 0; i < network->trials; i++)
+            cpu->network_of[network->first_trial + i] = network;
     }
     return 0;
 }
@@ -71,14 +73,14 @@ static int create(struct tsm_plan *plan, void **state)
 static void destroy(void *state)
 {
     struct cpu *cpu = state;
-    for (size_t i = 0; i < cpu->plan->team_count; i++)
-        free(cpu->plan->teams[i].state);
+    for (size_t i = 0; i < cpu->plan->network_count; i++)
+        free(cpu->plan->networks[i].state);
     for (size_t i = 0; i < cpu->desk_count; i++)
         tsm_desk_destroy(&cpu->desks[i]);
     free(cpu->desks);
-    free(cpu->team_of);
+    free(cpu->network_of);
     free(cpu->turns);
-    free(cpu->tallies);
+    free(cpu->score_sums);
     free(cpu);
 }
 
@@ -90,9 +92,9 @@ static int work_on_trial(void *context, size_t index, unsigned thread)
         return 0;
     struct tsm_step step = {
         .plan = cpu->plan,
-        .team = cpu->team_of[trial],
+        .network = cpu->network_of[trial],
         .desk = &cpu->desks[cpu->parts > 1 ? trial : thread],
-        .stretch = cpu->stretch,
+        .range = cpu->range,
         .trial = trial,
         .parts = cpu->parts,
     };
@@ -104,12 +106,12 @@ static int work_on_trial(void *context, size_t index, unsigned thread)
         size_t phase = ticket / cpu->parts;
         step.index = phase / phases;
         step.part = ticket % cpu->parts;
-        if (step.index * cpu->plan->batch >= cpu->stretch->rows)
+        if (step.index * cpu->plan->batch >= cpu->range->rows)
             return 0;
         /* Pairs with the release below; what the earlier phases wrote is then readable. */
         while (atomic_load_explicit(&turns->finished, memory_order_acquire) < phase * cpu->parts)
             sched_yield();
-        tsm_step_run(&step, phase % phases, &cpu->tallies[trial * cpu->parts + step.part]);
+        tsm_step_run(&step, phase % phases, &cpu->score_sums[trial * cpu->parts + step.part]);
         atomic_fetch_add_explicit(&turns->finished, 1, memory_order_release);
     }
 }
@@ -129,21 +131,21 @@ static void hold_blas_threads(bool hold)
     pthread_mutex_unlock(&lock);
 }
 
-static int run(void *state, const struct tsm_stretch *stretch, struct tsm_tally *tallies)
+static int run(void *state, const struct tsm_step_range *range, struct tsm_score_sum *score_sums)
 {
     struct cpu *cpu = state;
     size_t tasks = cpu->plan->trials * cpu->parts;
-    cpu->stretch = stretch;
-    cpu->totals = tallies;
+    cpu->range = range;
+    cpu->totals = score_sums;
     memset(cpu->turns, 0, cpu->plan->trials * sizeof(*cpu->turns));
-    memset(cpu->tallies, 0, tasks * sizeof(*cpu->tallies));
+    memset(cpu->score_sums, 0, tasks * sizeof(*cpu->score_sums));
     tsm_blas_enter();
     hold_blas_threads(true);
     int code = tsm_parallel(tasks, cpu->threads, work_on_trial, cpu);
     hold_blas_threads(false);
     tsm_blas_leave();
     for (size_t i = 0; i < tasks; i++)
-        tsm_tally_add(&tallies[i / cpu->parts], cpu->tallies[i]);
+        tsm_score_sum_add(&score_sums[i / cpu->parts], cpu->score_sums[i]);
     return code;
 }
 

@@ -16,18 +16,18 @@ struct tsm_desk {
 float *tsm_allocate_floats(uint64_t count);
 
 /* Takes a zeroed desk, which needs destroying even on failure. */
-int tsm_desk_create(struct tsm_desk *desk, const struct tsm_plan *plan, unsigned parts);
+int tsm_desk_create(struct tsm_desk *desk, const struct tsm_train_plan *plan, unsigned parts);
 void tsm_desk_destroy(struct tsm_desk *desk);
 
 struct tsm_step {
-    const struct tsm_plan *plan;
-    const struct tsm_team *team;
+    const struct tsm_train_plan *plan;
+    const struct tsm_network *network;
     const struct tsm_desk *desk;
-    const struct tsm_stretch *stretch;
+    const struct tsm_step_range *range;
     size_t trial;
     uint64_t index; /* Within the stretch. */
     unsigned part, parts;
 };
 
 size_t tsm_step_phases(const struct tsm_step *step);
-void tsm_step_run(const struct tsm_step *step, size_t phase, struct tsm_tally *tally);
+void tsm_step_run(const struct tsm_step *step, size_t phase, struct tsm_score_sum *score_sum);

@@ -4,39 +4,40 @@
 
 // ---- Batches ------------------------------------------------------------------------------------
 
-__device__ void stage_row(const tsm_column &column, uint64_t row, const tsm_matrix &batches)
+__device__ void stage_row(const tsm_example_array &array, uint64_t row, const tsm_matrix &batches)
 {
     float *to = locate(batches, blockIdx.x, 0);
-    const char *bytes = column.data + row * column.row_bytes;
-    with_real_type(column.dtype, [&](auto type) {
+    const char *bytes = array.data + row * array.row_bytes;
+    with_real_type(array.dtype, [&](auto type) {
         using From = typename decltype(type)::type;
         constexpr int N = 16 / sizeof(From);
         auto from = reinterpret_cast<const From *>(bytes);
-        uint32_t packs = reinterpret_cast<uintptr_t>(bytes) % 16 == 0 ? column.width / N : 0;
+        uint32_t packs = reinterpret_cast<uintptr_t>(bytes) % 16 == 0 ? array.width / N : 0;
         for (uint32_t i = threadIdx.x; i < packs; i += blockDim.x)
-            convert_pack<N>(to, from, i, column.scale);
-        for (uint32_t i = packs * N + threadIdx.x; i < column.width; i += blockDim.x)
-            convert_pack<1>(to, from, i, column.scale);
+            convert_pack<N>(to, from, i, array.scale);
+        for (uint32_t i = packs * N + threadIdx.x; i < array.width; i += blockDim.x)
+            convert_pack<1>(to, from, i, array.scale);
     });
 }
 
 extern "C" __global__ void stage(const __grid_constant__ tsm_stage_job job)
 {
-    const tsm_stretch &stretch = job.stretch;
-    uint64_t row = stretch.first_row + blockIdx.x;
+    const tsm_step_range &range = job.range;
+    uint64_t row = range.first_row + blockIdx.x;
     if (job.shuffle)
-        row = tsm_shuffled(job.recipes[blockIdx.z].seed, stretch.epoch, row, stretch.examples.rows);
-    stage_row(stretch.examples.inputs, row, job.inputs);
-    stage_row(stretch.examples.labels, row, job.labels);
+        row = tsm_shuffled_row(job.hyperparameters[blockIdx.z].seed, range.epoch, row,
+                               range.examples.rows);
+    stage_row(range.examples.inputs, row, job.inputs);
+    stage_row(range.examples.labels, row, job.labels);
     if (blockIdx.z == 0 && blockIdx.x < job.steps)
         for (uint32_t trial = threadIdx.x; trial < job.trials; trial += blockDim.x)
-            job.rules[blockIdx.x * job.trials + trial] =
-                tsm_rule_at(job.optimizer, &job.recipes[trial], stretch.first_step + blockIdx.x);
+            job.coefficients[blockIdx.x * job.trials + trial] = tsm_coefficients_at(
+                job.optimizer, &job.hyperparameters[trial], range.first_step + blockIdx.x);
 }
 
-__device__ tsm_tally &tally_of(const tsm_layer_job &job, uint32_t row)
+__device__ tsm_score_sum &score_sum_of(const tsm_layer_job &job, uint32_t row)
 {
-    return job.tallies[uint64_t(blockIdx.z) * job.batch + row];
+    return job.score_sums[uint64_t(blockIdx.z) * job.batch + row];
 }
 
 extern "C" __global__ void score(const __grid_constant__ tsm_layer_job job)
@@ -44,15 +45,15 @@ extern "C" __global__ void score(const __grid_constant__ tsm_layer_job job)
     uint32_t row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     if (row >= job.rows)
         return;
-    tsm_outcome outcome = {locate(job.out.values, row, 0),
-                           locate(job.labels, row, 0),
-                           locate(job.out.deltas, row, 0),
-                           job.out.width,
-                           job.rows,
-                           job.out.activation};
-    tsm_tally before = tally_of(job, row), tally = tsm_score(job.loss, &outcome);
+    tsm_output_row output_row = {locate(job.out.values, row, 0),
+                                 locate(job.labels, row, 0),
+                                 locate(job.out.deltas, row, 0),
+                                 job.out.width,
+                                 job.rows,
+                                 job.out.activation};
+    tsm_score_sum before = score_sum_of(job, row), score_sum = tsm_score_row(job.loss, &output_row);
     if (threadIdx.x % 32 == 0)
-        tally_of(job, row) = {before.loss + tally.loss, before.correct + tally.correct};
+        score_sum_of(job, row) = {before.loss + score_sum.loss, before.correct + score_sum.correct};
 }
 
 // ---- What follows each of a layer's three products ----------------------------------------------
@@ -71,7 +72,7 @@ struct Activate {
     {
         for (int i = 0; i < 4; i++)
             sums.items[i] = column + i < job.out.width ? sums.items[i] + bias.items[i] : 0;
-        if (tsm_slope_needs_argument(job.out.activation))
+        if (tsm_derivative_needs_input(job.out.activation))
             deltas[down] = sums;
         TSM_WITH_ACTIVATION(
             job.out.activation, i, 4,
@@ -84,7 +85,7 @@ struct PassBack {
     const tsm_layer_job &job;
     uint32_t row, column;
     Cursor deltas{job.in.deltas, row, column};
-    Cursor kept{tsm_slope_needs_argument(job.in.activation) ? job.in.deltas : job.in.values, row,
+    Cursor kept{tsm_derivative_needs_input(job.in.activation) ? job.in.deltas : job.in.values, row,
                 column};
 
     __device__ Quad fetch(uint32_t down) const
@@ -95,7 +96,8 @@ struct PassBack {
     __device__ void finish(uint32_t down, Quad fetched, Quad sums) const
     {
         TSM_WITH_ACTIVATION(job.in.activation, i, 4,
-                            sums.items[i] = tsm_pass_back(known, fetched.items[i], sums.items[i]));
+                            sums.items[i] =
+                                tsm_activation_backward(known, fetched.items[i], sums.items[i]));
         deltas[down] = sums;
     }
 };
@@ -112,7 +114,7 @@ template <tsm_matrix tsm_layer_job::*PARAMETERS> struct Optimize {
     uint32_t row, column;
     Cursor weights{job.*PARAMETERS, row, column};
     Cursor means = weights + job.plane, squares = means + job.plane;
-    tsm_rule rule = job.rules[blockIdx.z];
+    tsm_coefficients coefficients = job.coefficients[blockIdx.z];
 
     struct State {
         Quad weight, mean, square;
@@ -133,16 +135,17 @@ template <tsm_matrix tsm_layer_job::*PARAMETERS> struct Optimize {
         float *weight = state.weight.items, *mean = state.mean.items;
         if (job.optimizer == TENSHM_SGD) {
             for (int i = 0; i < 4; i++)
-                tsm_sgd(rule, gradient.items[i], &weight[i], &mean[i]);
+                tsm_sgd(coefficients, gradient.items[i], &weight[i], &mean[i]);
         } else {
             for (int i = 0; i < 4; i++)
-                tsm_adam(rule, gradient.items[i], &weight[i], &mean[i], &state.square.items[i]);
+                tsm_adam(coefficients, gradient.items[i], &weight[i], &mean[i],
+                         &state.square.items[i]);
             store_moment(squares[down], state.square);
         }
         store_moment(means[down], state.mean);
         weights[down] = state.weight;
         if (!isfinite(weight[0] + weight[1] + weight[2] + weight[3]))
-            tally_of(job, 0).loss = NAN;
+            score_sum_of(job, 0).loss = NAN;
     }
 };
 

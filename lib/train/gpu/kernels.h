@@ -10,13 +10,13 @@ struct tsm_matrix {
     uint32_t pitch;
 };
 
-/* Fetches the batches of the next few steps, and works out their rules. A block takes a row. */
+/* Fetches the next few steps' batches, and works out their coefficients. A block takes a row. */
 #define TSM_STAGE_THREADS 64
 struct tsm_stage_job {
-    struct tsm_stretch stretch;
+    struct tsm_step_range range;
     struct tsm_matrix inputs, labels;
-    const struct tsm_recipe *recipes;
-    struct tsm_rule *rules; /* [step][trial] */
+    const struct tsm_hyperparameters *hyperparameters;
+    struct tsm_coefficients *coefficients; /* [step][trial] */
     uint32_t trials, steps;
     int32_t optimizer;
     bool shuffle;
@@ -43,8 +43,9 @@ struct tsm_layer_job {
     struct tsm_matrix labels;
     struct tsm_matrix product; /* From cuBLAS, for the kernels that only finish one. */
     uint64_t plane;
-    const struct tsm_rule *rules;
-    struct tsm_tally *tallies; /* [trial][row of a batch], so that sums have a fixed order. */
+    const struct tsm_coefficients *coefficients;
+    struct tsm_score_sum
+        *score_sums; /* [trial][row of a batch], so that sums have a fixed order. */
     uint32_t rows, batch;
     int32_t optimizer, loss;
 };

@@ -58,7 +58,8 @@ int tsm_toolkit_load(struct tsm_toolkit *toolkit)
     return TSM_CUDA(cuCtxGetStreamPriorityRange, NULL, &toolkit->urgent_priority);
 }
 
-static struct tsm_extent extent_of(const struct tsm_tier *layer, enum tsm_pass pass, uint32_t rows)
+static struct tsm_extent extent_of(const struct tsm_train_layer *layer, enum tsm_pass pass,
+                                   uint32_t rows)
 {
     /* Kernels finish four columns at once, and the inputs' padding makes the rest zero. */
     uint32_t inputs = (uint32_t)tsm_round_up(layer->inputs, 4);
@@ -82,7 +83,7 @@ static uint64_t count_tiles(const struct tsm_lane *lane, struct tsm_extent exten
 
 enum tsm_tiling tsm_lane_tiling(const struct tsm_lane *lane, size_t layer, enum tsm_pass pass)
 {
-    struct tsm_extent extent = extent_of(&lane->team->layers[layer], pass, lane->plan->batch);
+    struct tsm_extent extent = extent_of(&lane->network->layers[layer], pass, lane->plan->batch);
     uint32_t narrowest = (uint32_t)tsm_min(extent.rows, extent.columns);
     if (pass != TSM_UPDATE && tsm_min(narrowest, extent.depth) >= CUBLAS_SIDE &&
         (uint64_t)extent.rows * extent.columns * extent.depth >= CUBLAS_WORK)
@@ -102,10 +103,10 @@ enum tsm_tiling tsm_lane_tiling(const struct tsm_lane *lane, size_t layer, enum 
 uint64_t tsm_lane_product_floats(const struct tsm_lane *lane)
 {
     uint64_t most = 0;
-    for (size_t layer = 0; layer < lane->team->depth; layer++) {
+    for (size_t layer = 0; layer < lane->network->depth; layer++) {
         for (enum tsm_pass pass = 0; pass < TSM_PASSES; pass++) {
             struct tsm_extent extent =
-                extent_of(&lane->team->layers[layer], pass, lane->plan->batch);
+                extent_of(&lane->network->layers[layer], pass, lane->plan->batch);
             if ((layer > 0 || pass != TSM_BACKWARD) &&
                 tsm_lane_tiling(lane, layer, pass) == TSM_READY)
                 most = tsm_max(most, (uint64_t)extent.rows * tsm_pitch(extent.columns));
@@ -164,7 +165,7 @@ static struct tsm_layer_job job_for(const struct tsm_lane *lane, size_t layer, s
     if (layer == 0)
         job.in.values.data += first_row * job.in.values.pitch;
     job.labels.data += first_row * job.labels.pitch;
-    job.rules += step.index * lane->trials;
+    job.coefficients += step.index * lane->trials;
     job.rows = step.rows;
     return job;
 }
@@ -173,7 +174,7 @@ static int enqueue_pass(const struct tsm_lane *lane, size_t layer, enum tsm_pass
                         struct step step)
 {
     struct tsm_layer_job job = job_for(lane, layer, step);
-    struct tsm_extent extent = extent_of(&lane->team->layers[layer], pass, step.rows);
+    struct tsm_extent extent = extent_of(&lane->network->layers[layer], pass, step.rows);
     job.extent = extent;
     enum tsm_tiling tiling = tsm_lane_tiling(lane, layer, pass);
     if (tiling == TSM_READY)
@@ -186,7 +187,7 @@ static int enqueue_pass(const struct tsm_lane *lane, size_t layer, enum tsm_pass
 
 static int enqueue_step(const struct tsm_lane *lane, struct step step, bool learning)
 {
-    size_t depth = lane->team->depth;
+    size_t depth = lane->network->depth;
     for (size_t layer = 0; layer < depth; layer++)
         TSM_TRY(enqueue_pass(lane, layer, TSM_FORWARD, step));
     struct tsm_layer_job last = job_for(lane, depth - 1, step);
@@ -230,12 +231,12 @@ int tsm_lane_capture(struct tsm_lane *lane)
     return code;
 }
 
-int tsm_lane_enqueue(const struct tsm_lane *lane, const struct tsm_stretch *stretch)
+int tsm_lane_enqueue(const struct tsm_lane *lane, const struct tsm_step_range *range)
 {
-    bool learning = stretch->first_step > 0;
-    uint32_t rows = (uint32_t)stretch->rows, batch = lane->plan->batch;
+    bool learning = range->first_step > 0;
+    uint32_t rows = (uint32_t)range->rows, batch = lane->plan->batch;
     struct tsm_stage_job job = lane->stage;
-    job.stretch = *stretch;
+    job.range = *range;
     job.steps = learning ? pieces(rows, batch) : 0;
     job.shuffle = learning && lane->plan->shuffle;
     struct grid grid = {rows, 1, job.inputs.trial_stride ? lane->trials : 1};

@@ -1,6 +1,6 @@
 /*
- * A lane is some of a team's trials, on a stream of their own. Passes through the layers are bound
- * by arithmetic and updates by memory, so lanes that are out of step keep both busy.
+ * A lane is some of a network's trials, on a stream of their own. Passes through the layers are
+ * bound by arithmetic and updates by memory, so lanes that are out of step keep both busy.
  */
 #pragma once
 
@@ -29,8 +29,8 @@ struct tsm_toolkit {
 
 struct tsm_lane {
     const struct tsm_toolkit *toolkit;
-    const struct tsm_plan *plan;
-    const struct tsm_team *team;
+    const struct tsm_train_plan *plan;
+    const struct tsm_network *network;
     size_t first_trial;
     uint32_t trials;
     uint32_t steps; /* Of a round: the steps whose batches are staged at once. */
@@ -40,7 +40,7 @@ struct tsm_lane {
     CUdeviceptr memory;
     struct tsm_stage_job stage;
     struct tsm_layer_job *layers;
-    struct tsm_tally *tallies;
+    struct tsm_score_sum *score_sums;
     void *workspace; /* NULL unless it uses cuBLAS. */
 };
 
@@ -53,5 +53,5 @@ uint64_t tsm_lane_product_floats(const struct tsm_lane *lane);
 
 int tsm_lane_capture(struct tsm_lane *lane);
 
-/* Queue a stretch of at most one round. */
-int tsm_lane_enqueue(const struct tsm_lane *lane, const struct tsm_stretch *stretch);
+/* Queue a step range of at most one round. */
+int tsm_lane_enqueue(const struct tsm_lane *lane, const struct tsm_step_range *range);
