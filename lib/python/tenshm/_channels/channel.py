@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from .. import _core
+from .. import _compat, _core
 from .._handle import Shared, flags
 from . import fields
 from .pickling import Packed, pack, unpack
@@ -26,14 +26,14 @@ def leave_all() -> None:
 
 def _leave_with_multiprocessing() -> None:
     """Its children end through _exit(), after its own finalizers but with no atexit."""
-    if util := sys.modules.get("multiprocessing.util"):
+    if sys.modules.get("multiprocessing.util"):
 
         def add_finalizer(_: object = None) -> None:
-            util.Finalize(None, leave_all, exitpriority=-100)
+            _compat.Finalize(None, leave_all, exitpriority=-100)
 
         # A child drops its finalizers as it starts, which may be before or after this.
         add_finalizer()
-        util.register_after_fork(leave_all, add_finalizer)
+        _compat.register_after_fork(leave_all, add_finalizer)
 
 
 def _after_fork() -> None:

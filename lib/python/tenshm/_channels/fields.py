@@ -8,6 +8,7 @@ import importlib
 import sys
 from typing import Any
 
+from .. import _compat
 from .pickling import multiprocessing_reducer
 
 # The class's module and name, the arguments for its __new__(), and the instance's __dict__.
@@ -23,14 +24,15 @@ def _is_only_fields(kind: Any) -> bool:
         is_record = getattr(kind.__getnewargs__, "__module__", None) == "collections"
     else:
         is_record = (
-            hasattr(kind, "__dataclass_fields__")
+            "dataclasses" in sys.modules
+            and sys.modules["dataclasses"].is_dataclass(kind)
             and kind.__new__ is object.__new__
             and not hasattr(kind, "__getnewargs__")
         )
     return (
         is_record
         and all(getattr(kind, name, None) is getattr(object, name, None) for name in _HOOKS)
-        and not copyreg._slotnames(kind)  # type: ignore[attr-defined]
+        and not _compat.slot_names(kind)
     )
 
 

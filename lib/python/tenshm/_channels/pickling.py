@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _core
+from .. import _compat, _core
 from .._data.arrays import Array
 from .._handle import Loan, Shared, reopen
 
@@ -58,9 +58,8 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 def multiprocessing_reducer(value: Any) -> Any:
     """How multiprocessing would send a connection, a socket or the like. None for the rest."""
-    reduction = sys.modules.get("multiprocessing.reduction")
-    if reduction and not callable(value):
-        return reduction.ForkingPickler._extra_reducers.get(type(value))
+    if sys.modules.get("multiprocessing.reduction") and not callable(value):
+        return _compat.extra_reducers.get(type(value))
     return None
 
 

@@ -19,9 +19,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from multiprocessing.reduction import DupFd
 from typing import Any
 
+from .. import _compat
 from .._channels.channel import Queue, Ring
 from .._channels.dict import Dict
 from . import protocol
@@ -229,7 +229,10 @@ class Dispatcher:
         """Give a worker a file descriptor, or a function or a class of __main__."""
         answer: object = None
         with contextlib.suppress(Exception):
-            answer = DupFd(subject) if isinstance(subject, int) else self._post_from_main(subject)
+            if isinstance(subject, int):
+                answer = _compat.DupFd(subject)
+            else:
+                answer = self._post_from_main(subject)
         self.board[slot] = answer
 
     def _post_from_main(self, name: str) -> str | None:

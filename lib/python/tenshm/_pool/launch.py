@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 
-from .. import _core
+from .. import _compat, _core
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # It binds no name, since its __main__ becomes the workers'.
@@ -23,7 +22,7 @@ def worker_environment() -> dict[str, str]:
 
 def launch(count: int, module: str, argument: str, environment: dict[str, str]) -> _core.Workers:
     """Run main(argument) of a module of this package, with this interpreter's options and path."""
-    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    options = _compat.interpreter_flags()
     command = sys.executable, *options, "-c", _PROGRAM.format(module), argument, *map(str, sys.path)
     variables = (f"{name}={value}" for name, value in environment.items())
     return _core.Workers.start(

@@ -7,13 +7,13 @@ import fcntl
 import mmap
 import os
 import pickle
+import sys
 import weakref
-from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _core
+from .. import _compat, _core
 from .._data.arrays import is_instance
 
 
@@ -35,10 +35,20 @@ def _owner_of(array: Any) -> Any:
     return array
 
 
+def _is_ctypes(value: Any) -> bool:
+    try:
+        sys.modules["ctypes"].addressof(value)
+    except TypeError:
+        return False
+    return True
+
+
 def _may_be_shared(owner: Any) -> bool:
     if is_instance(owner, "torch", "Tensor"):
         return bool(owner.is_shared())
-    return isinstance(owner, mmap.mmap) or hasattr(owner, "_wrapper")  # as a RawArray has
+    if "multiprocessing.sharedctypes" in sys.modules and _is_ctypes(owner):
+        return bool(_compat.is_raw_array(owner))
+    return isinstance(owner, mmap.mmap)
 
 
 def _find_file(address: int) -> _File | None:
@@ -99,7 +109,7 @@ def reduce_file_view(value: Any) -> Any:
     low = position + sum(reach for reach in reaches if reach < 0)
     high = position + sum(reach for reach in reaches if reach > 0) + value.itemsize
     form = position, value.shape, value.dtype, value.strides
-    descriptor = DupFd(_descriptor_of(file, writable))
+    descriptor = _compat.DupFd(_descriptor_of(file, writable))
     return _map_file, (descriptor, low, high, writable, type(value), *form)
 
 

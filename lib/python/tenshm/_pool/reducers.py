@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .. import _compat
 from .._channels.pickling import multiprocessing_reducer
 from .._data.arrays import is_instance
 from .._handle import Shared
@@ -97,6 +98,7 @@ class Spawning:
     descriptors: tuple[Descriptor, ...] = ()  # those that the pickle refers to
 
     def duplicate_for_child(self, number: int) -> int:
+        _compat.require("DupFd")  # to answer the workers that ask for the descriptor
         status = os.fstat(number)
         file = status.st_dev, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL)
         copy = _descriptors[file] = _descriptors.get(file) or Descriptor(number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import concurrent.futures
 import contextlib
 import itertools
@@ -15,6 +14,8 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
+
+from .. import _compat
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None
@@ -217,13 +218,13 @@ class _Dispatcher(Protocol):
     def cancel(self, task: int, /) -> None: ...
 
 
-class _Condition(_thread.RLock):  # type: ignore[misc]
+class _Condition(type(threading.RLock())):  # type: ignore[misc]
     """What a Future needs of threading.Condition, which takes longer to make than a task to send.
 
     It is notified just once, when the future is done.
     """
 
-    _gate: _thread.LockType | None = None
+    _gate: threading.Lock | None = None
 
     def wait(self, timeout: float | None = None) -> None:
         if (gate := self._gate) is None:
@@ -248,10 +249,7 @@ class Future(Job, concurrent.futures.Future[T]):
     _task = 0  # once it has been sent
 
     def __init__(self, pool: object, dispatcher: _Dispatcher) -> None:
-        # As concurrent.futures.Future.__init__(), but for the condition.
-        self._condition: Any = _Condition()
-        self._state, self._result, self._exception = "PENDING", None, None
-        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
+        _compat.init_future(self, _Condition())
         self._pool = pool
         self._dispatcher = dispatcher
 
@@ -267,10 +265,9 @@ class Future(Job, concurrent.futures.Future[T]):
 
     def _cancel_here(self) -> bool:
         cancelled = super().cancel()
-        with self._condition:
-            if cancelled and self._pool is not None:
-                self._pool = None
-                self.set_running_or_notify_cancel()
+        # Of several threads that cancel at once, only one gets the pool and tells the waiters.
+        if cancelled and vars(self).pop("_pool", None) is not None:
+            self.set_running_or_notify_cancel()
         return cancelled
 
     def result(self, timeout: float | None = None) -> T:

@@ -19,13 +19,12 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.context import get_spawning_popen, set_spawning_popen
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from .. import _core
+from .. import _compat, _core
 from .._channels.dict import Dict
 from .._channels.pickling import Packed, multiprocessing_reducer, pack, reduce_special
 from .._handle import Loan
@@ -371,12 +370,12 @@ class Shipper:
             pickler.__dict__.update({"shipper": self, "parcel": parcel} | state)
             return pickler
 
-        outer, parcel.spawning = get_spawning_popen(), Spawning()
-        set_spawning_popen(parcel.spawning)  # type: ignore[arg-type]
+        outer, parcel.spawning = _compat.get_spawning_popen(), Spawning()
+        _compat.set_spawning_popen(parcel.spawning)
         try:
             parcel.packed = pack(value, self._board.name, new_pickler)
         finally:
-            set_spawning_popen(outer)
+            _compat.set_spawning_popen(outer)
         parcel.loans = parcel.packed[0]
         return parcel
 

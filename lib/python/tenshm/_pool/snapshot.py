@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import copyreg
 import enum
 import gc
 import pickle
@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from .. import _core
+from .. import _compat, _core
 from .._channels.pickling import multiprocessing_reducer, reduce_special
 from .._data.arrays import is_instance
 from .._handle import Shared
@@ -62,7 +62,7 @@ def _is_own_member(name: str, member: Any) -> bool:
     """Whether a class's author put it there, and it can have something inside."""
     if isinstance(member, _CODE + _WRAPPERS):
         return True
-    is_machinery = name == "_abc_impl" or name[:1] == name[-1:] == "_"
+    is_machinery = name in vars(abc.ABC) or name[:1] == name[-1:] == "_"
     return not (is_machinery or isinstance(member, enum.Enum) or hasattr(type(member), "__get__"))
 
 
@@ -185,7 +185,7 @@ class Snapshot:
         return [attributes, function.__defaults__, function.__kwdefaults__, function.__closure__]
 
     def _open_class(self, kind: type) -> list[Any]:
-        copyreg._slotnames(kind)  # type: ignore[attr-defined]  # pickling adds this member
+        _compat.slot_names(kind)  # adds a member now, which pickling would add later
         members = vars(kind)
         self._nodes += gc.get_referents(members)  # the dict behind the proxy
         return [*kind.__bases__, *(x for name, x in members.items() if _is_own_member(name, x))]

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from .. import _core
+from .. import _compat, _core
 from .._channels.channel import Queue, leave_all
 from .._channels.pickling import unpack
 from . import stale_modules
@@ -41,7 +41,7 @@ class _Slot(threading.Thread):
 
     def _notice_torch(self) -> None:
         torch = sys.modules.get("torch")
-        if self._torch is None and torch and not getattr(torch.__spec__, "_initializing", False):
+        if self._torch is None and torch and not _compat.is_importing(torch):
             self._torch = False
             trial = importlib.import_module("tenshm.torch._trial")
             trial.begin()

@@ -26,6 +26,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ... import _compat as python_compat
 from ... import _core
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, np.generic)
@@ -200,9 +201,9 @@ class Guard:
         if _is_library(code.co_filename) and "random" in code.co_names:
             used = [space.get(name) for name in _globals_in(code)]
             if any(value is random for value in used):
-                self._pending.append(("random", vars(random)["_inst"]))
+                self._pending.append(("random", python_compat.python_generator))
             if any(value is np or value is np.random for value in used):
-                self._pending.append(("np.random", vars(np.random.mtrand)["_rand"]))
+                self._pending.append(("np.random", python_compat.numpy_generator))
 
     def _add_globals(
         self,

@@ -1,0 +1,178 @@
+"""Every private or undocumented name of Python and NumPy that tenshm uses.
+
+Any release may rename these, so no other file mentions them (tests/python/test_compat.py checks
+that). PyTorch's are in torch/_compat.py.
+
+Write `_compat.name` at the place of use, and never `from ._compat import name`. The first use looks
+the name up, and from then on it is an ordinary attribute of this module. If the name is missing,
+only the feature that needs it is lost: its use raises MissingName, or, where tenshm can go on
+without it, prints one line and gives a fallback.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import importlib
+import io
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class MissingName(RuntimeError):
+    """This version of Python or NumPy lacks a private name that a feature needs."""
+
+
+def _find(module: str, name: str) -> Any:
+    return operator.attrgetter(name)(importlib.import_module(module))
+
+
+def _find_without_importing(module: str, name: str) -> Any:
+    """Safe just after a fork, when a thread that is gone may hold the module's import lock."""
+    return getattr(sys.modules[module], name)
+
+
+def _do_nothing(*args: object, **options: object) -> None:
+    pass
+
+
+class _SlowReducers:
+    """Finds a reducer of multiprocessing's in the public table of a new pickler."""
+
+    def get(self, kind: type) -> Any:
+        pickler = _find("multiprocessing.reduction", "ForkingPickler")(io.BytesIO())
+        reducer = pickler.dispatch_table.get(kind)
+        return None if reducer is copyreg.dispatch_table.get(kind) else reducer
+
+
+def _find_is_raw_array(module: str, name: str) -> Callable[[object], bool]:
+    # Making a RawArray to look at would leave this process with a heap in /dev/shm.
+    if "_wrapper" not in _find(module, "rebuild_ctype").__code__.co_names:
+        raise AttributeError(name)
+    return lambda value: hasattr(value, "_wrapper")
+
+
+def _find_is_importing(module: str, name: str) -> Callable[[Any], bool]:
+    _find(__name__, "__spec__._initializing")
+    return lambda imported: getattr(imported.__spec__, "_initializing", False)
+
+
+def _init_future_quickly(future: Any, condition: object) -> None:
+    """Do what Future.__init__() does, but use `condition` and make no threading.Condition."""
+    future._condition = condition
+    future._state, future._result, future._exception = "PENDING", None, None
+    future._waiters, future._done_callbacks = [], []
+
+
+def _init_future_slowly(future: Any, condition: object) -> None:
+    _find("concurrent.futures", "Future").__init__(future)
+
+
+def _find_init_future(module: str, name: str) -> Callable[[Any, object], None]:
+    kind = _find(module, "Future")
+    theirs, ours = kind(), kind.__new__(kind)
+    _init_future_quickly(ours, theirs._condition)
+    if vars(ours) != vars(theirs):
+        raise AttributeError(name)
+    return _init_future_quickly
+
+
+class _Private:
+    def __init__(
+        self,
+        module: str,
+        name: str,
+        feature: str,
+        fallback: object = None,
+        find: Callable[[str, str], object] = _find,
+    ) -> None:
+        self.module, self.name, self.feature = module, name, feature
+        self.fallback, self.find = fallback, find
+
+    def explain_absence(self) -> str:
+        owner, version = "Python", sys.version.split()[0]
+        release = f"Python {version}"
+        if self.module.startswith("numpy"):
+            owner, release = "NumPy", f"NumPy {_find('numpy', '__version__')} on {release}"
+        return (
+            f"{release} has no {self.module}.{self.name}, which tenshm needs {self.feature}; "
+            f"upgrade tenshm, or use an earlier {owner}"
+        )
+
+
+_TO_SEND_LOCKS = "to send multiprocessing's locks, values and queues to a Pool"
+_TO_LEAVE = "to tell a multiprocessing child's exit from a kill, unless it closes its channels"
+_TO_GRAPH = "for graphed() to see the random numbers that a library draws"
+
+_NAMES = {
+    "interpreter_flags": _Private("subprocess", "_args_from_interpreter_flags", "to start a Pool"),
+    # The fallback says that every class has slots, so that its instances are pickled.
+    "slot_names": _Private(
+        "copyreg", "_slotnames", "to send dataclasses and named tuples quickly", lambda kind: ["?"]
+    ),
+    "extra_reducers": _Private(
+        "multiprocessing.reduction",
+        "ForkingPickler._extra_reducers",
+        "to pickle objects quickly",
+        _SlowReducers(),
+    ),
+    "DupFd": _Private("multiprocessing.reduction", "DupFd", "to send shared memory to a Pool"),
+    "get_spawning_popen": _Private(
+        "multiprocessing.context", "get_spawning_popen", _TO_SEND_LOCKS, _do_nothing
+    ),
+    "set_spawning_popen": _Private(
+        "multiprocessing.context", "set_spawning_popen", _TO_SEND_LOCKS, _do_nothing
+    ),
+    "Finalize": _Private(
+        "multiprocessing.util", "Finalize", _TO_LEAVE, _do_nothing, _find_without_importing
+    ),
+    "register_after_fork": _Private(
+        "multiprocessing.util",
+        "register_after_fork",
+        _TO_LEAVE,
+        _do_nothing,
+        _find_without_importing,
+    ),
+    "is_raw_array": _Private(
+        "multiprocessing.sharedctypes",
+        "RawArray()._wrapper",
+        "to send a Pool a NumPy array over ctypes memory",
+        find=_find_is_raw_array,
+    ),
+    "is_importing": _Private(
+        "importlib.machinery",
+        "ModuleSpec._initializing",
+        "to use PyTorch in a Pool with threads",
+        find=_find_is_importing,
+    ),
+    "init_future": _Private(
+        "concurrent.futures",
+        "Future._condition and its other fields",
+        "to make Pool.submit() quick",
+        _init_future_slowly,
+        _find_init_future,
+    ),
+    "python_generator": _Private("random", "_inst", _TO_GRAPH),
+    "numpy_generator": _Private("numpy.random.mtrand", "_rand", _TO_GRAPH),
+}
+
+
+def require(name: str) -> Any:
+    """Give `_compat.name`. Call this to fail early if the use itself is on another thread."""
+    return getattr(sys.modules[__name__], name)
+
+
+def __getattr__(name: str) -> Any:
+    if (private := _NAMES.get(name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        value = private.find(private.module, private.name)
+    except (AttributeError, ImportError):
+        if private.fallback is None:
+            raise MissingName(private.explain_absence()) from None
+        # This is not a warning, because -W error would turn that into a failed import or fork.
+        print(f"tenshm: {private.explain_absence()}", file=sys.stderr)
+        value = private.fallback
+    globals()[name] = value
+    return value

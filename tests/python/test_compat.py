@@ -1,0 +1,217 @@
+"""Private names of Python and NumPy are used only in _compat.py, and each may be missing."""
+
+import ast
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ROOT, command_for, run_script
+
+from tenshm import _compat
+
+PACKAGE = ROOT / "lib/python/tenshm"
+STDLIB = Path(sysconfig.get_path("stdlib"))
+
+IMPORT_EVERYTHING = """
+import multiprocessing.util
+from tenshm import *
+from tenshm import _compat
+
+def fails(function, *args):
+    try:
+        function(*args)
+    except _compat.MissingName as error:
+        print(error, file=sys.stderr)
+    else:
+        raise AssertionError("it worked")
+"""
+USE_A_QUEUE = """
+import collections
+Point = collections.namedtuple("Point", "x y")
+with Queue.create() as jobs:
+    jobs.put([Point(1, 2), range(3)])
+    assert jobs.get() == [Point(1, 2), range(3)]
+"""
+USE_A_POOL = """
+with Pool(1) as pool:
+    assert pool.submit(lambda x: x.stop, range(3)).result() == 3
+    future = pool.submit(time.sleep, 60)
+    assert future.cancel() and future.cancelled()
+"""
+SEND_A_CONNECTION = """
+reader, writer = multiprocessing.Pipe()
+with Pool(1) as pool:
+    pool.apply(lambda end: end.send(7), (writer,))
+assert reader.recv() == 7
+"""
+SEND_A_RAW_ARRAY = """
+shared, private = np.frombuffer(multiprocessing.RawArray("d", 4)), np.ones(4)
+with Pool(1) as pool:
+    fails(pool.apply, lambda: shared.sum())
+    assert pool.apply(lambda: private.sum()) == 4
+"""
+
+# For each name of _compat: the parts of the standard library that use it, the word to change there,
+# and a program that shows what is lost and what still works.
+RENAMED = {
+    "interpreter_flags": (
+        "subprocess.py multiprocessing",
+        "_args_from_interpreter_flags",
+        "fails(Pool, 1)",
+    ),
+    "extra_reducers": ("multiprocessing", "_extra_reducers", SEND_A_CONNECTION),
+    "DupFd": ("multiprocessing", "DupFd", SEND_A_RAW_ARRAY),
+    "get_spawning_popen": ("multiprocessing", "get_spawning_popen", USE_A_POOL),
+    "set_spawning_popen": ("multiprocessing", "set_spawning_popen", USE_A_POOL),
+    "Finalize": ("multiprocessing", "Finalize", USE_A_POOL),
+    "register_after_fork": ("multiprocessing", "register_after_fork", USE_A_POOL),
+    "is_raw_array": ("multiprocessing", "_wrapper", SEND_A_RAW_ARRAY),
+    "init_future": ("concurrent", "_done_callbacks", USE_A_POOL),
+    "python_generator": ("random.py", "_inst", "fails(_compat.require, 'python_generator')"),
+}
+# Compiled code uses these, so they cannot be renamed. A program deletes each for the lookup.
+DELETED = {
+    "slot_names": """
+import copyreg
+hidden = vars(copyreg).pop("_slotnames")
+_compat.require("slot_names")
+copyreg._slotnames = hidden
+""",
+    "is_importing": """
+del _compat.__spec__._initializing
+fails(_compat.require, "is_importing")
+""",
+    "numpy_generator": """
+del np.random.mtrand._rand
+fails(_compat.require, "numpy_generator")
+""",
+}
+
+
+def check_explanation(alias, program):
+    command = command_for(IMPORT_EVERYTHING + program + USE_A_QUEUE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    assert done.returncode == 0, done.stderr
+    private = _compat._NAMES[alias]
+    assert (
+        f"Python {platform.python_version()} has no {private.module}.{private.name}" in done.stderr
+    )
+    assert f"needs {private.feature}; upgrade tenshm, or use an earlier" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_this_python_has_every_name():
+    run_script(IMPORT_EVERYTHING + "for name in _compat._NAMES: _compat.require(name)")
+    assert _compat._NAMES.keys() == RENAMED.keys() | DELETED.keys()
+
+
+@pytest.mark.parametrize("alias", RENAMED)
+def test_a_renamed_name_costs_only_its_feature(alias, tmp_path, monkeypatch):
+    parts, word, program = RENAMED[alias]
+    for part in parts.split():
+        if (STDLIB / part).is_dir():
+            shutil.copytree(STDLIB / part, tmp_path / part, ignore=shutil.ignore_patterns("*.pyc"))
+        else:
+            shutil.copy(STDLIB / part, tmp_path)
+    for file in tmp_path.rglob("*.py"):
+        file.write_text(re.sub(rf"\b{word}\b", f"{word}_renamed", file.read_text()))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    check_explanation(alias, program)
+
+
+@pytest.mark.parametrize("alias", DELETED)
+def test_a_deleted_name_costs_only_its_feature(alias):
+    check_explanation(alias, DELETED[alias])
+
+
+def test_a_name_is_looked_up_once_and_not_on_import():
+    run_script("""
+        assert "tenshm._compat" not in sys.modules
+        from tenshm import _compat
+        assert vars(_compat).keys().isdisjoint(_compat._NAMES)
+        assert _compat.interpreter_flags is vars(_compat)["interpreter_flags"]
+    """)
+
+
+DOCUMENTED = {"_exit", "_asdict", "_fields", "_make", "_replace"}
+UNDOCUMENTED_MODULES = {
+    "multiprocessing.context",
+    "multiprocessing.reduction",
+    "multiprocessing.util",
+}
+FOREIGN = {*sys.stdlib_module_names, "cloudpickle", "numpy", "np"}
+
+
+def is_private(name):
+    return bool(re.fullmatch(r"_[A-Za-z]\w*", name)) and name not in DOCUMENTED
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+        elif isinstance(node, ast.keyword):
+            yield node.arg
+
+
+def foreign_names(tree, is_foreign):
+    """The private names that a file imports, or uses as an attribute or in a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for path in (prefix + alias.name for alias in node.names):
+                parts = path.split(".")
+                is_undocumented = ".".join(parts[:2]) in UNDOCUMENTED_MODULES
+                if parts[0] in FOREIGN and (is_undocumented or any(map(is_private, parts))):
+                    yield path
+        elif isinstance(node, ast.Attribute) and is_private(node.attr):
+            if re.match(r"\w*", ast.unparse(node))[0] in FOREIGN or is_foreign(node.attr):
+                yield node.attr
+        elif isinstance(node, ast.Constant) and is_private(str(node.value)):
+            yield from filter(is_foreign, [node.value])
+
+
+def test_no_other_file_uses_a_private_name():
+    files = [file for file in PACKAGE.rglob("*.py*") if file.suffix in (".py", ".pyi")]
+    trees = {file: ast.parse(file.read_text()) for file in files if file.name != "_compat.py"}
+    ours = {name for tree in trees.values() for name in defined_names(tree)}
+    ours |= {part for file in files for part in file.with_suffix("").parts}
+    # Names of PyTorch have a _compat.py and a test of their own, and may be met in its folder.
+    modules = "abc", "copyreg", "dataclasses", "functools", "random", "subprocess", "threading"
+    source = "".join((STDLIB / f"{module}.py").read_text() for module in modules)
+    pythons = {"_getframe", *re.findall(r"\b_\w+", source + Path(_compat.__file__).read_text())}
+
+    def is_foreign(name, file):
+        return name not in ours and (name in pythons or PACKAGE / "torch" not in file.parents)
+
+    found = {
+        (str(file.relative_to(PACKAGE)), name)
+        for file, tree in trees.items()
+        for name in foreign_names(tree, lambda name, file=file: is_foreign(name, file))
+    }
+    # The first is PyTorch's, and the second is the end of an opcode's name.
+    assert found <= {("_pool/reducers.py", "_untyped_storage"), ("_pool/send_code.py", "_GLOBAL")}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sys._getframe(1)",
+        "import _thread",
+        "from concurrent.futures._base import PENDING",
+        "from multiprocessing import util",
+        "getattr(spec, '_initializing')",
+        "future._waiters",
+    ],
+)
+def test_the_search_finds_each_way_to_use_a_name(code):
+    assert list(foreign_names(ast.parse(code), lambda name: name != "_getframe"))
