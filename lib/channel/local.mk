@@ -1,7 +1,7 @@
 libtenshm_la_SOURCES += \
 	lib/channel/common/channel.c \
 	lib/channel/common/extents.c \
-	lib/channel/common/heap-borrow.c \
+	lib/channel/common/heap-hazards.c \
 	lib/channel/common/heap-large.c \
 	lib/channel/common/heap.c \
 	lib/channel/common/participants.c \
