@@ -96,14 +96,15 @@ static void run(const struct trial *trial)
            life_count - SLOTS, books->progress);
 }
 
-static uint64_t busy_blocks_of(int fd, const struct tsm_shared_shelf *shelf, unsigned bin)
+static uint64_t busy_blocks_of(int fd, const struct tsm_shared_slab_array *blocks,
+                               unsigned size_class)
 {
-    uint64_t busy = 0, stride = tsm_class_stride(bin), left = shelf->count, state;
-    uint64_t skip = bin < TSM_SMALL_CLASSES ? 0 : sizeof(struct tsm_large_prefix);
+    uint64_t busy = 0, stride = tsm_class_stride(size_class), left = blocks->count, state;
+    uint64_t skip = size_class < TSM_SMALL_CLASSES ? 0 : sizeof(struct tsm_large_prefix);
     for (unsigned slab = 0; left; slab++)
-        for (uint64_t i = 0; shelf->slabs[slab] && i < 1U << slab && left; i++, left--) {
-            REQUIRE(pread(fd, &state, 8, (off_t)(shelf->slabs[slab] + i * stride + skip)) == 8);
-            busy += tsm_phase(state) != TSM_FREE;
+        for (uint64_t i = 0; blocks->slabs[slab] && i < 1U << slab && left; i++, left--) {
+            REQUIRE(pread(fd, &state, 8, (off_t)(blocks->slabs[slab] + i * stride + skip)) == 8);
+            busy += tsm_phase(state) != TSM_BLOCK_FREE;
         }
     return busy;
 }
@@ -116,8 +117,8 @@ static uint64_t busy_blocks(const char *name)
     TSM_AUTO_CLOSE int fd = open(object.path, O_RDONLY);
     REQUIRE(pread(fd, &shared, sizeof(shared), 0) == sizeof(shared));
     uint64_t busy = 0;
-    for (unsigned bin = 0; bin < TSM_CLASSES; bin++)
-        busy += busy_blocks_of(fd, &shared.heap.classes[bin].shelf, bin);
+    for (unsigned size_class = 0; size_class < TSM_CLASSES; size_class++)
+        busy += busy_blocks_of(fd, &shared.heap.classes[size_class].blocks, size_class);
     return busy;
 }
 

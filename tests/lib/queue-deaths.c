@@ -151,7 +151,7 @@ START_TEST(join_knows_whose_job_another_process_finished)
 }
 END_TEST
 
-static const char *const put_faults[] = {"queue-allocated", "queue-offered", "queue-linked"};
+static const char *const put_faults[] = {"queue-allocated", "queue-filled", "queue-linked"};
 
 static void put_large(void *unused)
 {
@@ -188,7 +188,8 @@ START_TEST(a_job_is_done_even_if_its_taker_dies_in_the_call)
 }
 END_TEST
 
-static const char *const recovery_faults[] = {"seat-reaping", "queue-handed-back", "seat-cleaned"};
+static const char *const recovery_faults[] = {"participant-reaping", "queue-blocks-recovered",
+                                              "participant-cleaned"};
 
 static void recover(void *unused)
 {
@@ -200,7 +201,7 @@ START_TEST(a_job_survives_the_deaths_of_its_taker_and_its_rescuer)
 {
     CREATE(.redeliver = true);
     put(10, 1);
-    child_run_to_fault("queue-claimed", finish_one, NULL);
+    child_run_to_fault("queue-taken", finish_one, NULL);
     child_run_to_fault(recovery_faults[_i], recover, NULL);
     ck_assert(finish() == 1 && job.attempt == 2);
     ASSERT_EMPTY();
@@ -222,7 +223,7 @@ START_TEST(a_stopped_rescuer_delays_no_job)
 {
     CREATE(.redeliver = true);
     put(10, 1);
-    child_run_to_fault("queue-claimed", finish_one, NULL);
+    child_run_to_fault("queue-taken", finish_one, NULL);
     pid_t rescuer = stop_a_rescuer(recovery_faults[_i]);
     ck_assert(take() == 1 && job.attempt == 2);
     child_resume(rescuer);
@@ -237,7 +238,7 @@ START_TEST(a_stopped_rescuer_hides_no_death)
 {
     CREATE(.max_jobs = 1);
     put(10, 1);
-    child_run_to_fault("queue-claimed", finish_one, NULL);
+    child_run_to_fault("queue-taken", finish_one, NULL);
     stop_a_rescuer(recovery_faults[_i]);
     ASSERT_FAILS(tenshm_queue_join(queue, 10), ENOTRECOVERABLE, "leaving 1 unfinished");
     put(10, 2);

@@ -151,9 +151,10 @@ static const struct {
     size_t size;
     bool is_sent;
 } put_faults[] = {
-    {"extent-unplaced", 100},  {"shelf-reserved", 100},           {"ring-reserved", 100},
-    {"ring-written", 100},     {"ring-committed", 100, true},     {"ring-reserved", 8 << 20},
-    {"ring-written", 8 << 20}, {"ring-committed", 8 << 20, true},
+    {"extent-unplaced", 100},      {"slab-reserved", 100},
+    {"ring-reserved", 100},        {"ring-written", 100},
+    {"ring-committed", 100, true}, {"ring-reserved", 8 << 20},
+    {"ring-written", 8 << 20},     {"ring-committed", 8 << 20, true},
 };
 
 static void put_first(void *size)

@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <sys/stat.h>
 
-#include "channel/ring/ring.h" /* Only for the consumer's patience. */
+#include "channel/ring/ring.h" /* Only for the consumer's spin_ns. */
 #include "tests/support/ring.h"
 
 START_TEST(messages_of_any_size_arrive_whole)
@@ -391,7 +391,7 @@ START_TEST(waits_that_time_out_do_not_keep_the_consumer_awake)
     CREATE(0);
     for (int i = 0; i < 100; i++) {
         ASSERT_FAILS(tenshm_ring_peek(ring, 50e-6, &message), ETIMEDOUT, "no message");
-        ck_assert_int_lt(ring->consumer.patience, 100 * TSM_MICROSECOND);
+        ck_assert_int_lt(ring->consumer.spin_ns, 100 * TSM_MICROSECOND);
     }
 }
 END_TEST

@@ -37,4 +37,4 @@ TSM_HOT void tsm_prefetch_to_write(const void *address)
 }
 
 /* Keeps words with different writers apart. Processors fetch cache lines in pairs. */
-#define TSM_APART _Alignas(128)
+#define TSM_CACHE_ALIGNED _Alignas(128)

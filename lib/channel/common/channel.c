@@ -8,8 +8,8 @@ static void attach(struct tsm_channel *channel, void *shared, size_t size)
 {
     channel->shared = shared;
     channel->shared_size = size;
-    channel->space.end = &channel->shared->end;
-    tsm_heap_attach(&channel->heap, &channel->space, &channel->shared->heap);
+    channel->file.end = &channel->shared->end;
+    tsm_heap_attach(&channel->heap, &channel->file, &channel->shared->heap);
 }
 
 int tsm_channel_create(struct tsm_channel *channel, const char *name, unsigned flags,
@@ -18,13 +18,13 @@ int tsm_channel_create(struct tsm_channel *channel, const char *name, unsigned f
     struct tsm_name parsed;
     void *shared;
     TSM_TRY(tsm_name_new(name, &parsed));
-    TSM_TRY(tsm_segment_create_mapped(&channel->space.segment, &parsed, flags, kind,
+    TSM_TRY(tsm_segment_create_mapped(&channel->file.segment, &parsed, flags, kind,
                                       TSM_CHANNEL_LAYOUT, size, &shared));
     attach(channel, shared, size);
     STORE(channel->shared->end, tsm_round_up(size, tsm_page_size()), relaxed);
     TSM_TRY(tsm_channel_join(channel));
     if (!(flags & TENSHM_KEEP))
-        STORE(channel->shared->creator, channel->ticket, relaxed);
+        STORE(channel->shared->creator, channel->member_id, relaxed);
     return 0;
 }
 
@@ -34,9 +34,9 @@ int tsm_channel_open(struct tsm_channel *channel, const char *name, double timeo
     struct tsm_name parsed;
     void *shared;
     TSM_TRY(tsm_name_parse(name, &parsed));
-    TSM_TRY(tsm_segment_open(&channel->space.segment, &parsed, kind, TSM_CHANNEL_LAYOUT,
+    TSM_TRY(tsm_segment_open(&channel->file.segment, &parsed, kind, TSM_CHANNEL_LAYOUT,
                              tsm_deadline(timeout)));
-    TSM_TRY(tsm_segment_map(&channel->space.segment, 0, size, true, &shared));
+    TSM_TRY(tsm_segment_map(&channel->file.segment, 0, size, true, &shared));
     attach(channel, shared, size);
     return 0;
 }
@@ -47,7 +47,7 @@ void tsm_channel_close(struct tsm_channel *channel)
         tsm_channel_leave(channel);
         munmap(channel->shared, channel->shared_size);
     }
-    tsm_space_close(&channel->space);
+    tsm_channel_file_close(&channel->file);
 }
 
 void *tsm_handle_new(size_t size)
@@ -61,9 +61,9 @@ int tsm_channel_join(struct tsm_channel *channel)
 {
     int result = 0;
     tsm_fork_lock();
-    if (!tsm_channel_has_ticket(channel)) {
+    if (!tsm_channel_has_joined(channel)) {
         result =
-            tsm_member_join(&channel->space.segment, &channel->shared->header, &channel->ticket);
+            tsm_member_join(&channel->file.segment, &channel->shared->header, &channel->member_id);
         if (result == 0)
             STORE(channel->epoch, tsm_fork_epoch, release);
     }
@@ -73,14 +73,14 @@ int tsm_channel_join(struct tsm_channel *channel)
 
 void tsm_channel_leave(struct tsm_channel *channel)
 {
-    if (tsm_channel_has_ticket(channel))
-        CAS(channel->shared->creator, channel->ticket, 0, seq_cst);
+    if (tsm_channel_has_joined(channel))
+        CAS(channel->shared->creator, channel->member_id, 0, seq_cst);
 }
 
-bool tsm_channel_is_alive(struct tsm_channel *channel, uint64_t ticket)
+bool tsm_channel_is_alive(struct tsm_channel *channel, uint64_t member_id)
 {
-    return (tsm_channel_has_ticket(channel) && ticket == channel->ticket) ||
-           tsm_member_is_alive(&channel->space.segment, ticket);
+    return (tsm_channel_has_joined(channel) && member_id == channel->member_id) ||
+           tsm_member_is_alive(&channel->file.segment, member_id);
 }
 
 /* The coarse clock costs a fifth of the fine one, and is behind it by a few milliseconds. */
@@ -91,11 +91,11 @@ static int64_t current_tick(void)
     return (now.tv_sec * TSM_SECOND + now.tv_nsec + 50 * TSM_MILLISECOND) / TSM_TICK_PERIOD;
 }
 
-bool tsm_channel_patrol(struct tsm_channel *channel)
+bool tsm_channel_begin_peer_check(struct tsm_channel *channel)
 {
     struct tsm_shared_channel *shared = channel->shared;
-    int64_t last = LOAD(shared->last_patrolled, relaxed), tick = current_tick();
-    if (LIKELY(tick == last) || !CAS(shared->last_patrolled, last, tick, relaxed))
+    int64_t last = LOAD(shared->last_checked_tick, relaxed), tick = current_tick();
+    if (LIKELY(tick == last) || !CAS(shared->last_checked_tick, last, tick, relaxed))
         return false;
     /* Read twice, since a creator that leaves in good order clears it before its lock goes. */
     uint64_t creator = LOAD(shared->creator, seq_cst);

@@ -13,8 +13,8 @@ struct tsm_shared_channel {
     _Atomic uint64_t end;
     /* Its ticket; 0 once it has left, or for a channel that is kept. */
     _Atomic uint64_t creator;
-    _Atomic uint8_t creator_killed; /* Set by whoever finds out. */
-    _Atomic int64_t last_patrolled; /* The tick at which someone last looked for the dead. */
+    _Atomic uint8_t creator_killed;    /* Set by whoever finds out. */
+    _Atomic int64_t last_checked_tick; /* The tick at which someone last looked for the dead. */
     struct tsm_shared_heap heap;
 };
 
@@ -23,9 +23,9 @@ struct tsm_channel {
     struct tsm_shared_channel *shared;
     /* The fork epoch in which `ticket` was taken. Changes under the fork lock. */
     _Atomic unsigned epoch;
-    uint64_t ticket;
+    uint64_t member_id;
     size_t shared_size;
-    struct tsm_space space;
+    struct tsm_channel_file file;
     struct tsm_heap heap;
 };
 
@@ -47,7 +47,7 @@ void tsm_channel_close(struct tsm_channel *channel);
 void *tsm_handle_new(size_t size);
 
 /* Whether this process, rather than a parent, took the handle's ticket. */
-TSM_HOT bool tsm_channel_has_ticket(struct tsm_channel *channel)
+TSM_HOT bool tsm_channel_has_joined(struct tsm_channel *channel)
 {
     return LOAD(channel->epoch, acquire) == tsm_fork_epoch; /* Pairs with tsm_channel_join(). */
 }
@@ -58,20 +58,20 @@ int tsm_channel_join(struct tsm_channel *channel);
 /* If this process is the creator, its end is no death from now on. */
 void tsm_channel_leave(struct tsm_channel *channel);
 
-bool tsm_channel_is_alive(struct tsm_channel *channel, uint64_t ticket);
+bool tsm_channel_is_alive(struct tsm_channel *channel, uint64_t member_id);
 
 /*
  * True for one caller in each tick, who has then checked on the creator and is to check on the
  * other members. So a hundred idle processes make one round of system calls, and not a hundred.
  */
-bool tsm_channel_patrol(struct tsm_channel *channel);
+bool tsm_channel_begin_peer_check(struct tsm_channel *channel);
 
 static inline const char *tsm_channel_name(const struct tsm_channel *channel)
 {
-    return channel->space.segment.name.text;
+    return channel->file.segment.name.text;
 }
 
-#define tsm_channel_damaged(channel) (tsm_segment_damaged(&(channel)->space.segment), -EPROTO)
+#define tsm_channel_damaged(channel) (tsm_segment_damaged(&(channel)->file.segment), -EPROTO)
 
 /* -EOWNERDEAD if the creator is known to have been killed. */
 int tsm_channel_check_creator(struct tsm_channel *channel);

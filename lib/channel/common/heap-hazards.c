@@ -6,37 +6,40 @@
 #include "channel/common/channel.h"
 
 /* A notice is a ticket above a block. */
-static bool is_void(struct tsm_channel *channel, _Atomic uint64_t *place, uint64_t notice)
+static bool clear_if_reader_died(struct tsm_channel *channel, _Atomic uint64_t *slot,
+                                 uint64_t hazard)
 {
-    if (tsm_channel_is_alive(channel, notice >> 32))
+    if (tsm_channel_is_alive(channel, hazard >> 32))
         return false;
-    CAS(*place, notice, 0, relaxed);
+    CAS(*slot, hazard, 0, relaxed);
     return true;
 }
 
-bool tsm_heap_is_borrowed(struct tsm_heap *heap, tsm_ref ref)
+bool tsm_heap_has_hazard(struct tsm_heap *heap, tsm_ref ref)
 {
     FENCE(seq_cst); /* Either we see the notice, or its reader sees the block's new generation. */
-    for (unsigned i = 0; i < TSM_NOTICES; i++) {
-        _Atomic uint64_t *place = &heap->shared->notices[i];
-        uint64_t notice = LOAD(*place, acquire); /* If it is gone, so is its reader. */
-        if ((tsm_ref)notice == ref && !is_void(tsm_channel_of(heap), place, notice))
+    for (unsigned i = 0; i < TSM_HAZARDS; i++) {
+        _Atomic uint64_t *slot = &heap->shared->hazards[i];
+        uint64_t hazard = LOAD(*slot, acquire); /* If it is gone, so is its reader. */
+        if ((tsm_ref)hazard == ref && !clear_if_reader_died(tsm_channel_of(heap), slot, hazard))
             return true;
     }
     return false;
 }
 
-static _Atomic uint64_t *post_notice(struct tsm_channel *channel, tsm_ref ref)
+static _Atomic uint64_t *set_hazard(struct tsm_channel *channel, tsm_ref ref)
 {
-    if ((!tsm_channel_has_ticket(channel) && tsm_channel_join(channel) < 0) ||
-        channel->ticket > UINT32_MAX)
+    if ((!tsm_channel_has_joined(channel) && tsm_channel_join(channel) < 0) ||
+        channel->member_id > UINT32_MAX)
         return NULL;
-    _Atomic uint64_t *notices = channel->heap.shared->notices;
-    for (unsigned i = 0; i < TSM_NOTICES; i++)
-        if (!LOAD(notices[i], relaxed) && CAS(notices[i], 0, channel->ticket << 32 | ref, seq_cst))
-            return &notices[i];
-    for (unsigned i = 0; i < TSM_NOTICES; i++)
-        is_void(channel, &notices[i], LOAD(notices[i], relaxed)); /* For the next reader. */
+    _Atomic uint64_t *hazards = channel->heap.shared->hazards;
+    for (unsigned i = 0; i < TSM_HAZARDS; i++)
+        if (!LOAD(hazards[i], relaxed) &&
+            CAS(hazards[i], 0, channel->member_id << 32 | ref, seq_cst))
+            return &hazards[i];
+    for (unsigned i = 0; i < TSM_HAZARDS; i++)
+        clear_if_reader_died(channel, &hazards[i],
+                             LOAD(hazards[i], relaxed)); /* For the next reader. */
     return NULL;
 }
 
@@ -54,18 +57,18 @@ static int read_file(const struct tsm_segment *segment, uint64_t offset, char *t
     return 0;
 }
 
-int tsm_heap_read_large(struct tsm_heap *heap, struct tsm_claim claim, uint64_t offset, void *to,
-                        size_t size)
+int tsm_heap_read_large(struct tsm_heap *heap, struct tsm_block_snapshot snapshot, uint64_t offset,
+                        void *to, size_t size)
 {
     struct tsm_channel *channel = tsm_channel_of(heap);
-    _Atomic uint64_t *notice = post_notice(channel, claim.ref);
-    if (!notice)
-        return read_file(&channel->space.segment,
-                         tsm_heap_offset(heap, claim.ref) + sizeof(struct tsm_large_prefix) +
+    _Atomic uint64_t *hazard = set_hazard(channel, snapshot.ref);
+    if (!hazard)
+        return read_file(&channel->file.segment,
+                         tsm_heap_offset(heap, snapshot.ref) + sizeof(struct tsm_large_prefix) +
                              sizeof(struct tsm_block) + offset,
                          to, size);
-    if (tsm_same_generation(LOAD(claim.block->state, seq_cst), claim.state))
-        tsm_copy(to, claim.block->data + offset, size);
-    STORE(*notice, 0, release);
+    if (tsm_same_generation(LOAD(snapshot.block->state, seq_cst), snapshot.state))
+        tsm_copy(to, snapshot.block->data + offset, size);
+    STORE(*hazard, 0, release);
     return 0;
 }

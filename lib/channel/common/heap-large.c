@@ -13,94 +13,101 @@ static struct tsm_large_prefix *prefix_of(struct tsm_block *block)
     return (struct tsm_large_prefix *)block - 1;
 }
 
-static _Atomic tsm_ref *warm_slots(struct tsm_heap *heap, unsigned bin)
+static _Atomic tsm_ref *warm_slots(struct tsm_heap *heap, unsigned size_class)
 {
-    return heap->shared->warm[bin - TSM_SMALL_CLASSES];
+    return heap->shared->warm[size_class - TSM_SMALL_CLASSES];
 }
 
-static bool try_warm(struct tsm_heap *heap, unsigned bin, unsigned owner, struct tsm_claim *out)
+static bool allocate_warm(struct tsm_heap *heap, unsigned size_class, unsigned owner,
+                          struct tsm_block_snapshot *out)
 {
-    _Atomic tsm_ref *slots = warm_slots(heap, bin);
+    _Atomic tsm_ref *slots = warm_slots(heap, size_class);
     for (unsigned i = 0; i < TSM_WARM_SLOTS; i++) {
         tsm_ref ref = LOAD(slots[i], acquire); /* Pairs with list(): its slab is placed. */
-        if (tsm_class_of(ref) == bin && tsm_heap_try(heap, ref, owner, out))
+        if (tsm_class_of(ref) == size_class && tsm_heap_try_allocate(heap, ref, owner, out))
             return true;
     }
     return false;
 }
 
 /* Only a block's owner lists it or unlists it, so a list has it at most once. */
-static void unlist(struct tsm_heap *heap, const struct tsm_claim *claim)
+static void remove_from_warm_list(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot)
 {
-    _Atomic tsm_ref *slots = warm_slots(heap, tsm_class_of(claim->ref));
-    CAS(slots[prefix_of(claim->block)->warm_slot % TSM_WARM_SLOTS], claim->ref, 0, relaxed);
+    _Atomic tsm_ref *slots = warm_slots(heap, tsm_class_of(snapshot->ref));
+    CAS(slots[prefix_of(snapshot->block)->warm_slot % TSM_WARM_SLOTS], snapshot->ref, 0, relaxed);
 }
 
-static bool list(struct tsm_heap *heap, const struct tsm_claim *claim, uint64_t allowed)
+static bool add_to_warm_list(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot,
+                             uint64_t allowed)
 {
-    _Atomic tsm_ref *slots = warm_slots(heap, tsm_class_of(claim->ref));
+    _Atomic tsm_ref *slots = warm_slots(heap, tsm_class_of(snapshot->ref));
     for (unsigned i = 0; i < tsm_min(allowed, TSM_WARM_SLOTS); i++) {
-        prefix_of(claim->block)->warm_slot = i;
-        if (!LOAD(slots[i], relaxed) && CAS(slots[i], 0, claim->ref, release))
+        prefix_of(snapshot->block)->warm_slot = i;
+        if (!LOAD(slots[i], relaxed) && CAS(slots[i], 0, snapshot->ref, release))
             return true;
     }
     return false;
 }
 
-static bool list_as_warm(struct tsm_heap *heap, const struct tsm_claim *claim)
+static bool try_keep_warm(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot)
 {
-    uint64_t bytes = prefix_of(claim->block)->reserved;
-    STORE(prefix_of(claim->block)->is_recent, true, relaxed);
+    uint64_t bytes = prefix_of(snapshot->block)->reserved;
+    STORE(prefix_of(snapshot->block)->is_recent, true, relaxed);
     return bytes && bytes <= LARGEST_WARM_BLOCK &&
-           list(heap, claim, tsm_max(WARM_BYTES / bytes, 1));
+           add_to_warm_list(heap, snapshot, tsm_max(WARM_BYTES / bytes, 1));
 }
 
 /* The block is unlisted, and has a new generation that tells stale readers to try again. */
-static void drop_pages(struct tsm_heap *heap, const struct tsm_claim *claim)
+static void drop_pages(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot)
 {
-    if (tsm_heap_is_borrowed(heap, claim->ref)) {
-        list(heap, claim, TSM_WARM_SLOTS); /* For a later trim. */
+    if (tsm_heap_has_hazard(heap, snapshot->ref)) {
+        add_to_warm_list(heap, snapshot, TSM_WARM_SLOTS); /* For a later trim. */
         return;
     }
-    struct tsm_shelf *shelf = tsm_shelf_of(heap, claim->ref);
-    prefix_of(claim->block)->reserved = 0;
+    struct tsm_slab_array *blocks = tsm_heap_blocks_of(heap, snapshot->ref);
+    prefix_of(snapshot->block)->reserved = 0;
     tsm_fault_point("heap-dropping-pages");
-    tsm_segment_release(&shelf->space->segment, tsm_heap_offset(heap, claim->ref) + tsm_page_size(),
-                        shelf->stride - tsm_page_size());
+    tsm_segment_release(&blocks->file->segment,
+                        tsm_heap_offset(heap, snapshot->ref) + tsm_page_size(),
+                        blocks->stride - tsm_page_size());
 }
 
-static void give_up(const struct tsm_claim *claim)
+static void mark_free(const struct tsm_block_snapshot *snapshot)
 {
-    STORE(claim->block->state, tsm_state(claim->state, TSM_FREE, 0), release);
+    STORE(snapshot->block->state, tsm_state(snapshot->state, TSM_BLOCK_FREE, 0), release);
 }
 
-bool tsm_heap_free_large(struct tsm_heap *heap, struct tsm_claim claim, unsigned caller)
+bool tsm_heap_free_large(struct tsm_heap *heap, struct tsm_block_snapshot snapshot, unsigned caller)
 {
-    uint64_t draft = tsm_state(claim.state, TSM_DRAFT, caller);
-    if (!CAS(claim.block->state, claim.state, draft, acq_rel))
+    uint64_t owned = tsm_state(snapshot.state, TSM_BLOCK_PRIVATE, caller);
+    if (!CAS(snapshot.block->state, snapshot.state, owned, acq_rel))
         return false;
-    claim.state = draft;
-    unlist(heap, &claim); /* It is still listed if its last owner died just here. */
-    if (!list_as_warm(heap, &claim) && tsm_heap_seize(&claim, caller))
-        drop_pages(heap, &claim);
-    give_up(&claim);
+    snapshot.state = owned;
+    remove_from_warm_list(heap,
+                          &snapshot); /* It is still listed if its last owner died just here. */
+    if (!try_keep_warm(heap, &snapshot) && tsm_heap_try_own(&snapshot, caller))
+        drop_pages(heap, &snapshot);
+    mark_free(&snapshot);
     return true;
 }
 
-static void trim(struct tsm_heap *heap, unsigned caller, bool spares_the_recent)
+static void trim(struct tsm_heap *heap, unsigned caller, bool keep_recent)
 {
-    for (unsigned bin = TSM_SMALL_CLASSES; bin < TSM_CLASSES; bin++)
+    for (unsigned size_class = TSM_SMALL_CLASSES; size_class < TSM_CLASSES; size_class++)
         for (unsigned i = 0; i < TSM_WARM_SLOTS; i++) {
-            struct tsm_claim claim = {.ref = LOAD(warm_slots(heap, bin)[i], acquire)};
-            if (tsm_class_of(claim.ref) != bin || !(claim.block = tsm_heap_at(heap, claim.ref)))
+            struct tsm_block_snapshot snapshot = {
+                .ref = LOAD(warm_slots(heap, size_class)[i], acquire)};
+            if (tsm_class_of(snapshot.ref) != size_class ||
+                !(snapshot.block = tsm_heap_at(heap, snapshot.ref)))
                 continue;
-            if (spares_the_recent && EXCHANGE(prefix_of(claim.block)->is_recent, false, relaxed))
+            if (keep_recent && EXCHANGE(prefix_of(snapshot.block)->is_recent, false, relaxed))
                 continue;
-            claim.state = LOAD(claim.block->state, relaxed);
-            if (tsm_phase(claim.state) == TSM_FREE && tsm_heap_seize(&claim, caller)) {
-                unlist(heap, &claim);
-                drop_pages(heap, &claim);
-                give_up(&claim);
+            snapshot.state = LOAD(snapshot.block->state, relaxed);
+            if (tsm_phase(snapshot.state) == TSM_BLOCK_FREE &&
+                tsm_heap_try_own(&snapshot, caller)) {
+                remove_from_warm_list(heap, &snapshot);
+                drop_pages(heap, &snapshot);
+                mark_free(&snapshot);
             }
         }
 }
@@ -119,59 +126,63 @@ void tsm_heap_trim_idle(struct tsm_heap *heap, unsigned caller)
         trim(heap, caller, true);
 }
 
-static int add_pages(struct tsm_heap *heap, const struct tsm_claim *claim, uint64_t size)
+static int add_pages(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot,
+                     uint64_t size)
 {
-    struct tsm_large_prefix *prefix = prefix_of(claim->block);
-    uint64_t needed = tsm_round_up(sizeof(*prefix) + sizeof(*claim->block) + size, tsm_page_size());
+    struct tsm_large_prefix *prefix = prefix_of(snapshot->block);
+    uint64_t needed =
+        tsm_round_up(sizeof(*prefix) + sizeof(*snapshot->block) + size, tsm_page_size());
     if (prefix->reserved >= needed)
         return 0;
-    TSM_TRY(tsm_shelf_reserve(tsm_shelf_of(heap, claim->ref), tsm_index_of(claim->ref),
-                              prefix->reserved, needed));
+    TSM_TRY(tsm_slab_array_reserve(tsm_heap_blocks_of(heap, snapshot->ref),
+                                   tsm_index_of(snapshot->ref), prefix->reserved, needed));
     prefix->reserved = needed;
     return 0;
 }
 
 /* Make a large block that we have just seized ready for `size` bytes, or else give it up. */
-static int furnish(struct tsm_heap *heap, const struct tsm_claim *claim, uint64_t size)
+static int prepare_large_block(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot,
+                               uint64_t size)
 {
-    unlist(heap, claim);
-    int result = add_pages(heap, claim, size);
+    remove_from_warm_list(heap, snapshot);
+    int result = add_pages(heap, snapshot, size);
     if (result == -ENOSPC) {
-        tsm_heap_trim(heap, tsm_owner(claim->state));
-        result = add_pages(heap, claim, size);
+        tsm_heap_trim(heap, tsm_owner(snapshot->state));
+        result = add_pages(heap, snapshot, size);
     }
     if (result < 0) {
-        drop_pages(heap, claim);
-        give_up(claim);
+        drop_pages(heap, snapshot);
+        mark_free(snapshot);
     }
     return result;
 }
 
 int tsm_heap_allocate_large(struct tsm_heap *heap, uint64_t size, unsigned owner,
-                            struct tsm_claim *out)
+                            struct tsm_block_snapshot *out)
 {
     if (size > TSM_LARGEST_PAYLOAD)
         return tsm_fail(ENOSPC, "a payload of over 4 TiB cannot be stored; check its size");
-    unsigned bin = tsm_class_for(size);
-    if (!try_warm(heap, bin, owner, out))
-        TSM_TRY(tsm_heap_search(heap, bin, owner, out));
-    return furnish(heap, out, size);
+    unsigned size_class = tsm_class_for(size);
+    if (!allocate_warm(heap, size_class, owner, out))
+        TSM_TRY(tsm_heap_search(heap, size_class, owner, out));
+    return prepare_large_block(heap, out, size);
 }
 
-enum tsm_supply tsm_heap_allocate_among(struct tsm_heap *heap, uint64_t size, uint32_t first,
-                                        uint32_t width, unsigned owner, struct tsm_claim *out)
+enum tsm_allocation_result tsm_heap_allocate_among(struct tsm_heap *heap, uint64_t size,
+                                                   uint32_t first, uint32_t width, unsigned owner,
+                                                   struct tsm_block_snapshot *out)
 {
-    unsigned bin = tsm_class_for(size);
-    enum tsm_supply supply = TSM_NONE_OFFERED;
+    unsigned size_class = tsm_class_for(size);
+    enum tsm_allocation_result outcome = TSM_NONE_FILLED;
     for (uint32_t i = 0; i < width; i++) {
         uint32_t index = (first + i) % width, count;
-        while ((count = tsm_shelf_count(&heap->classes[bin].shelf)) <= index)
-            if (tsm_heap_grow(heap, bin, count) < 0)
-                return supply;
-        if (tsm_heap_try(heap, tsm_ref_to(bin, index), owner, out))
-            return furnish(heap, out, size) < 0 ? supply : TSM_ALLOCATED;
-        if (out->block && tsm_phase(out->state) == TSM_OFFERED)
-            supply = TSM_SOME_OFFERED;
+        while ((count = tsm_slab_array_count(&heap->classes[size_class].blocks)) <= index)
+            if (tsm_heap_grow(heap, size_class, count) < 0)
+                return outcome;
+        if (tsm_heap_try_allocate(heap, tsm_ref_to(size_class, index), owner, out))
+            return prepare_large_block(heap, out, size) < 0 ? outcome : TSM_ALLOCATED;
+        if (out->block && tsm_phase(out->state) == TSM_BLOCK_FILLED)
+            outcome = TSM_SOME_FILLED;
     }
-    return supply;
+    return outcome;
 }

@@ -1,164 +1,176 @@
 #include "channel/common/participants.h"
 
 /* Each newcomer looks at this many seats, so that most seats are never those of the dead. */
-#define PROBES 4
+#define PROBES_PER_ADD 4
 /* Up to this many, it looks at them all before it adds one. */
-#define FEW_SEATS 32
+#define FEW_ENTRIES 32
 
-_Static_assert(TSM_MAX_SEATS < TSM_NO_SEAT && TSM_MAX_SEATS == TENSHM_MAX_PRODUCERS, "limits");
-_Static_assert(TSM_MAX_SEATS == TENSHM_MAX_QUEUE_USERS, "limits");
+_Static_assert(TSM_MAX_PARTICIPANTS < TSM_NO_PARTICIPANT &&
+                   TSM_MAX_PARTICIPANTS == TENSHM_MAX_PRODUCERS,
+               "limits");
+_Static_assert(TSM_MAX_PARTICIPANTS == TENSHM_MAX_QUEUE_USERS, "limits");
 
-void tsm_roster_attach(struct tsm_roster *roster, struct tsm_channel *channel,
-                       struct tsm_shared_roster *shared, size_t stride)
+void tsm_participants_attach(struct tsm_participants *participants, struct tsm_channel *channel,
+                             struct tsm_shared_participants *shared, size_t stride)
 {
-    roster->channel = channel;
-    roster->shared = shared;
-    tsm_shelf_attach(&roster->shelf, &channel->space, &shared->shelf, stride);
+    participants->channel = channel;
+    participants->shared = shared;
+    tsm_slab_array_attach(&participants->entries, &channel->file, &shared->entries, stride);
 }
 
-static bool plays(struct tsm_seat *seat, unsigned any_of)
+static bool has_role(struct tsm_participant *entry, unsigned any_of)
 {
     /* Pair with tsm_roster_vacate() and rescue(): what a departed occupant published is visible. */
-    uint32_t roles = LOAD(seat->roles, acquire);
-    return (roles & any_of) && !(roles & TSM_LEFT) && !(LOAD(seat->ticket, acquire) & TSM_RESCUED);
+    uint32_t roles = LOAD(entry->roles, acquire);
+    return (roles & any_of) && !(roles & TSM_LEFT) &&
+           !(LOAD(entry->member_id, acquire) & TSM_HELPED);
 }
 
-int tsm_roster_vacate(struct tsm_roster *roster, unsigned index)
+int tsm_participants_remove(struct tsm_participants *participants, unsigned index)
 {
-    struct tsm_seat *seat = tsm_shelf_at(&roster->shelf, index);
-    if (!seat)
-        return tsm_unmapped();
-    TSM_TRY(roster->clean(roster->channel, seat, index));
-    tsm_fault_point("seat-cleaned");
-    STORE(seat->roles, 0, release);
-    STORE(seat->ticket, 0, release); /* Pairs with try_seats(): the next occupant finds it clean. */
-    roster->vacated(roster->channel);
+    struct tsm_participant *entry = tsm_slab_array_at(&participants->entries, index);
+    if (!entry)
+        return tsm_map_error();
+    TSM_TRY(participants->clean(participants->channel, entry, index));
+    tsm_fault_point("participant-cleaned");
+    STORE(entry->roles, 0, release);
+    STORE(entry->member_id, 0,
+          release); /* Pairs with try_seats(): the next occupant finds it clean. */
+    participants->on_removed(participants->channel);
     return 0;
 }
 
 /* The occupant of a seat that holds `ticket` is dead. False if the seat has moved on. */
-static bool note_death(struct tsm_roster *roster, struct tsm_seat *seat, uint64_t ticket)
+static bool record_death(struct tsm_participants *participants, struct tsm_participant *entry,
+                         uint64_t member_id)
 {
-    uint32_t roles = LOAD(seat->roles, acquire); /* If a successor's, we see its ticket next. */
-    if (LOAD(seat->ticket, relaxed) != ticket)
+    uint32_t roles = LOAD(entry->roles, acquire); /* If a successor's, we see its ticket next. */
+    if (LOAD(entry->member_id, relaxed) != member_id)
         return false;
     if (!(roles & TSM_LEFT))
-        FETCH(or, roster->shared->killed, roles, release);
+        FETCH(or, participants->shared->killed_roles, roles, release);
     return true;
 }
 
-static int rescue(struct tsm_roster *roster, struct tsm_seat *seat, unsigned index, uint64_t ticket)
+static int help_cleaner(struct tsm_participants *participants, struct tsm_participant *entry,
+                        unsigned index, uint64_t member_id)
 {
-    if (roster->rescue)
-        TSM_TRY(roster->rescue(roster->channel, seat, index));
-    CAS(seat->ticket, ticket, ticket | TSM_RESCUED, release);
-    roster->vacated(roster->channel);
+    if (participants->help)
+        TSM_TRY(participants->help(participants->channel, entry, index));
+    CAS(entry->member_id, member_id, member_id | TSM_HELPED, release);
+    participants->on_removed(participants->channel);
     return 0;
 }
 
-static int reap_seat(struct tsm_roster *roster, unsigned index, uint64_t *known_alive)
+static int reap_entry(struct tsm_participants *participants, unsigned index, uint64_t *known_alive)
 {
-    struct tsm_seat *seat = tsm_shelf_at(&roster->shelf, index);
-    if (!seat)
-        return tsm_unmapped();
-    uint64_t ticket = LOAD(seat->ticket, acquire); /* Pairs with a cleaner's exchange, below. */
-    uint64_t holder = ticket & ~(TSM_CLEANING | TSM_RESCUED);
-    if (!ticket)
+    struct tsm_participant *entry = tsm_slab_array_at(&participants->entries, index);
+    if (!entry)
+        return tsm_map_error();
+    uint64_t member_id =
+        LOAD(entry->member_id, acquire); /* Pairs with a cleaner's exchange, below. */
+    uint64_t owner = member_id & ~(TSM_CLEANING | TSM_HELPED);
+    if (!member_id)
         return 0;
-    if (holder == *known_alive || tsm_channel_is_alive(roster->channel, holder)) {
-        *known_alive = holder;
-        return ticket == (holder | TSM_CLEANING) ? rescue(roster, seat, index, ticket) : 0;
+    if (owner == *known_alive || tsm_channel_is_alive(participants->channel, owner)) {
+        *known_alive = owner;
+        return member_id == (owner | TSM_CLEANING)
+                   ? help_cleaner(participants, entry, index, member_id)
+                   : 0;
     }
     /* The kernel's report of the death orders the dead process's writes before our reads. */
-    TSM_TRY(tsm_channel_join(roster->channel));
-    if (!note_death(roster, seat, ticket) ||
-        !CAS(seat->ticket, ticket, roster->channel->ticket | TSM_CLEANING, acq_rel))
+    TSM_TRY(tsm_channel_join(participants->channel));
+    if (!record_death(participants, entry, member_id) ||
+        !CAS(entry->member_id, member_id, participants->channel->member_id | TSM_CLEANING, acq_rel))
         return 0;
-    tsm_fault_point("seat-reaping");
-    int result = tsm_roster_vacate(roster, index);
+    tsm_fault_point("participant-reaping");
+    int result = tsm_participants_remove(participants, index);
     if (result < 0)
-        STORE(seat->ticket, ticket, release); /* Leave it to someone who can. */
+        STORE(entry->member_id, member_id, release); /* Leave it to someone who can. */
     return result;
 }
 
-int tsm_roster_reap(struct tsm_roster *roster)
+int tsm_participants_reap(struct tsm_participants *participants)
 {
     uint64_t known_alive = 0;
-    for (unsigned i = tsm_shelf_count(&roster->shelf); i-- > 0;)
-        TSM_TRY(reap_seat(roster, i, &known_alive));
+    for (unsigned i = tsm_slab_array_count(&participants->entries); i-- > 0;)
+        TSM_TRY(reap_entry(participants, i, &known_alive));
     return 0;
 }
 
-static int reap_some(struct tsm_roster *roster)
+static int reap_some(struct tsm_participants *participants)
 {
     uint64_t known_alive = 0;
-    unsigned count = tsm_shelf_count(&roster->shelf);
-    unsigned first = FETCH(add, roster->shared->probed, PROBES, relaxed);
-    for (unsigned i = 0; i < PROBES && i < count; i++)
-        TSM_TRY(reap_seat(roster, (first + i) % count, &known_alive));
+    unsigned count = tsm_slab_array_count(&participants->entries);
+    unsigned first = FETCH(add, participants->shared->probe_cursor, PROBES_PER_ADD, relaxed);
+    for (unsigned i = 0; i < PROBES_PER_ADD && i < count; i++)
+        TSM_TRY(reap_entry(participants, (first + i) % count, &known_alive));
     return 0;
 }
 
 /* 1 if it took one of the first `count` seats. */
-static int try_seats(struct tsm_roster *roster, unsigned count, bool only_fresh, unsigned *index,
-                     struct tsm_seat **out)
+static int take_vacant_entry(struct tsm_participants *participants, unsigned count,
+                             bool only_reusable, unsigned *index, struct tsm_participant **out)
 {
     for (unsigned i = 0; i < count; i++) {
-        struct tsm_seat *seat = tsm_shelf_at(&roster->shelf, i);
-        if (!seat)
-            return tsm_unmapped();
-        if (!LOAD(seat->ticket, relaxed) &&
-            (!only_fresh || roster->is_fresh(roster->channel, seat)) &&
-            CAS(seat->ticket, 0, roster->channel->ticket, acquire)) {
+        struct tsm_participant *entry = tsm_slab_array_at(&participants->entries, i);
+        if (!entry)
+            return tsm_map_error();
+        if (!LOAD(entry->member_id, relaxed) &&
+            (!only_reusable || participants->is_reusable(participants->channel, entry)) &&
+            CAS(entry->member_id, 0, participants->channel->member_id, acquire)) {
             *index = i;
-            *out = seat;
+            *out = entry;
             return 1;
         }
     }
     return 0;
 }
 
-int tsm_roster_sit(struct tsm_roster *roster, unsigned *index, struct tsm_seat **out)
+int tsm_participants_add(struct tsm_participants *participants, unsigned *index,
+                         struct tsm_participant **out)
 {
-    TSM_TRY(tsm_channel_join(roster->channel));
-    TSM_TRY(reap_some(roster));
+    TSM_TRY(tsm_channel_join(participants->channel));
+    TSM_TRY(reap_some(participants));
     for (;;) {
-        unsigned count = tsm_shelf_count(&roster->shelf);
-        bool full = count >= TSM_MAX_SEATS;
-        bool only_fresh = !full && roster->is_fresh;
-        int seated = try_seats(roster, count, only_fresh, index, out);
-        if (!seated && (full || count <= FEW_SEATS)) {
-            TSM_TRY(tsm_roster_reap(roster));
-            seated = try_seats(roster, count, only_fresh, index, out);
+        unsigned count = tsm_slab_array_count(&participants->entries);
+        bool full = count >= TSM_MAX_PARTICIPANTS;
+        bool only_reusable = !full && participants->is_reusable;
+        int taken = take_vacant_entry(participants, count, only_reusable, index, out);
+        if (!taken && (full || count <= FEW_ENTRIES)) {
+            TSM_TRY(tsm_participants_reap(participants));
+            taken = take_vacant_entry(participants, count, only_reusable, index, out);
         }
-        if (seated)
-            return seated < 0 ? seated : 0;
+        if (taken)
+            return taken < 0 ? taken : 0;
         if (full)
             return tsm_fail(EUSERS, "'%s' has its limit of %d users at once; use fewer",
-                            tsm_channel_name(roster->channel), TSM_MAX_SEATS);
-        TSM_TRY(tsm_shelf_grow(&roster->shelf, count, roster->shelf.stride));
+                            tsm_channel_name(participants->channel), TSM_MAX_PARTICIPANTS);
+        TSM_TRY(tsm_slab_array_grow(&participants->entries, count, participants->entries.stride));
     }
 }
 
-static uint64_t count_players(struct tsm_roster *roster, unsigned role, bool probe)
+static uint64_t count_with_role(struct tsm_participants *participants, unsigned role, bool probe)
 {
     uint64_t count = 0;
-    for (unsigned i = tsm_shelf_count(&roster->shelf); i-- > 0;) {
-        struct tsm_seat *seat = tsm_shelf_at(&roster->shelf, i);
-        if (seat && plays(seat, role))
-            count += !probe || tsm_channel_is_alive(roster->channel, LOAD(seat->ticket, relaxed));
+    for (unsigned i = tsm_slab_array_count(&participants->entries); i-- > 0;) {
+        struct tsm_participant *entry = tsm_slab_array_at(&participants->entries, i);
+        if (entry && has_role(entry, role))
+            count += !probe ||
+                     tsm_channel_is_alive(participants->channel, LOAD(entry->member_id, relaxed));
         if (count && !probe)
             break;
     }
     return count;
 }
 
-uint64_t tsm_roster_count_alive(struct tsm_roster *roster, unsigned role)
+uint64_t tsm_participants_count_alive(struct tsm_participants *participants, unsigned role)
 {
-    return count_players(roster, role, true);
+    return count_with_role(participants, role, true);
 }
 
-bool tsm_roster_is_bereft(struct tsm_roster *roster, unsigned roles)
+bool tsm_participants_lost_last(struct tsm_participants *participants, unsigned roles)
 {
-    return (LOAD(roster->shared->killed, acquire) & roles) && !count_players(roster, roles, false);
+    return (LOAD(participants->shared->killed_roles, acquire) & roles) &&
+           !count_with_role(participants, roles, false);
 }

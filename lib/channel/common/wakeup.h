@@ -11,22 +11,22 @@
 #include "core/os/wait.h"
 
 /* All zeros is ready for use. tests/models/wakeup.pml checks that no wake-up is lost. */
-struct tsm_bell {
+struct tsm_wakeup {
     _Atomic uint32_t word; /* The low bit says that someone may be asleep; rings add 1. */
 };
 
-TSM_HOT bool tsm_bell_has_sleepers(struct tsm_bell *bell)
+TSM_HOT bool tsm_wakeup_has_sleepers(struct tsm_wakeup *wakeup)
 {
     atomic_signal_fence(memory_order_seq_cst); /* The compiler must not read it early. */
-    return UNLIKELY(LOAD(bell->word, relaxed) & 1);
+    return UNLIKELY(LOAD(wakeup->word, relaxed) & 1);
 }
 
-void tsm_bell_wake(struct tsm_bell *bell, int count);
+void tsm_wakeup_sleepers(struct tsm_wakeup *wakeup, int count);
 
-TSM_HOT void tsm_bell_ring(struct tsm_bell *bell)
+TSM_HOT void tsm_wakeup_all(struct tsm_wakeup *wakeup)
 {
-    if (tsm_bell_has_sleepers(bell))
-        tsm_bell_wake(bell, INT32_MAX);
+    if (tsm_wakeup_has_sleepers(wakeup))
+        tsm_wakeup_sleepers(wakeup, INT32_MAX);
 }
 
 /*
@@ -35,45 +35,45 @@ TSM_HOT void tsm_bell_ring(struct tsm_bell *bell)
  * nap, so a store that brings more must not be in flight: make it seq_cst. An unlock need not be,
  * as nobody finds the lock free before it lands.
  */
-TSM_HOT void tsm_bell_ring_one(struct tsm_bell *bell)
+TSM_HOT void tsm_wakeup_one(struct tsm_wakeup *wakeup)
 {
-    if (UNLIKELY(LOAD(bell->word, seq_cst) & 1)) /* Pairs with the fence in raise_flag(). */
-        tsm_bell_wake(bell, 1);
+    if (UNLIKELY(LOAD(wakeup->word, seq_cst) & 1)) /* Pairs with the fence in raise_flag(). */
+        tsm_wakeup_sleepers(wakeup, 1);
 }
 
 #define TSM_PAUSES_PER_MICROSECOND 48 /* Roughly. */
 
 struct tsm_waiter {
-    struct tsm_bell *bell;
+    struct tsm_wakeup *wakeup;
     /* 1 to stop waiting, 0 to go on, or an error. */
     int (*poll)(void *context);
     /* Looks for the dead, whose deaths ring no bell. Called before each sleep and timeout. */
-    int (*patrol)(void *context);
+    int (*check_peers)(void *context);
     void *context;
-    const char *timed_out; /* The message for -ETIMEDOUT. */
-    bool passes_on;        /* The bell is rung with tsm_bell_ring_one(). */
+    const char *timeout_message; /* The message for -ETIMEDOUT. */
+    bool wakes_one;              /* The bell is rung with tsm_bell_ring_one(). */
     /* Between polls, beyond one. Each poll takes a cache line from a peer who may be busy. */
     unsigned pauses;
     bool sleeps_at_once;  /* The wait is likely to be long. */
-    bool is_a_preference; /* A lost wake-up does no harm, so there is no need to nap. */
+    bool may_miss_wakeup; /* A lost wake-up does no harm, so there is no need to nap. */
     /* Optional: how long to yield, which each wait adjusts for the next. 0 at first. */
-    int64_t *patience;
+    int64_t *spin_ns;
     /* What the other side may be busy copying, which makes it worth holding out for longer. */
-    uint64_t bytes_under_way;
+    uint64_t bytes_in_flight;
 };
 
 /* A public call's timeout, which reads the clock only if the call has to sleep. */
-struct tsm_limit {
+struct tsm_time_limit {
     double timeout;
     int64_t deadline; /* 0 until it is needed. */
 };
 
-int64_t tsm_limit_deadline(struct tsm_limit *limit);
+int64_t tsm_time_limit_deadline(struct tsm_time_limit *limit);
 
 /* Whether more than `seconds` are left. */
-bool tsm_limit_exceeds(struct tsm_limit *limit, double seconds);
+bool tsm_time_limit_exceeds(struct tsm_time_limit *limit, double seconds);
 
 /* Spin, then yield, then sleep, until poll() is not 0. Gives 0 or an error with its message. */
-int tsm_bell_wait(const struct tsm_waiter *waiter, struct tsm_limit *limit);
+int tsm_wakeup_wait(const struct tsm_waiter *waiter, struct tsm_time_limit *limit);
 
 int tsm_fail_interrupted(void);

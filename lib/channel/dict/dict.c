@@ -5,18 +5,18 @@
 
 TSM_DEFINE_CLEANUP(struct tenshm_dict, tenshm_dict_close)
 
-static bool is_unwanted(struct tsm_heap *heap, tsm_ref ref, struct tsm_block *block)
+static bool is_not_retained(struct tsm_heap *heap, tsm_ref ref, struct tsm_block *block)
 {
     (void)block;
     struct tenshm_dict *dict = (struct tenshm_dict *)tsm_channel_of(heap);
-    return LOAD(dict->shared->wanted[ref % DICT_WANTED], relaxed) != ref;
+    return LOAD(dict->shared->retained[ref % DICT_RETAINED], relaxed) != ref;
 }
 
 static void attach(struct tenshm_dict *dict)
 {
     dict->shared = (struct shared_dict *)dict->channel.shared;
     dict->seed = dict->shared->seed;
-    dict->channel.heap.reusable = is_unwanted;
+    dict->channel.heap.reusable = is_not_retained;
 }
 
 int tenshm_dict_create(const char *name, unsigned flags, struct tenshm_dict **out)
@@ -33,7 +33,7 @@ int tenshm_dict_create(const char *name, unsigned flags, struct tenshm_dict **ou
     /* Twice, so that both of the smallest tables have pages, and a full dict can be cleared. */
     TSM_TRY(tsm_dict_rebuild(dict, NULL));
     TSM_TRY(tsm_dict_rebuild(dict, NULL));
-    TSM_TRY(tsm_segment_publish(&dict->channel.space.segment, flags));
+    TSM_TRY(tsm_segment_publish(&dict->channel.file.segment, flags));
     *out = TSM_TAKE(dict);
     return 0;
 }
@@ -64,15 +64,15 @@ const char *tenshm_dict_name(const struct tenshm_dict *dict)
 
 uint64_t tenshm_dict_id(const struct tenshm_dict *dict)
 {
-    return dict->channel.space.segment.id;
+    return dict->channel.file.segment.id;
 }
 
 int tenshm_dict_length(struct tenshm_dict *dict, uint64_t *out)
 {
-    struct table table;
+    struct dict_table table;
     uint64_t word, length;
     do {
-        TSM_TRY(dict_table(dict, &table));
+        TSM_TRY(dict_current_table(dict, &table));
         word = LOAD(table.shared->length, acquire); /* Pairs with note_change(). */
         length = table_length(&table, word);
     } while (LOAD(table.shared->length, relaxed) != word || !dict_is_current(dict, &table));

@@ -13,21 +13,22 @@ typedef uint64_t tsm_slot;
 #define NO_SLOT UINT32_MAX
 
 /* Keys in the order of insertion. One whose slot now has a block of another number is gone. */
-struct arrival {
+struct dict_order_entry {
     _Atomic uint64_t number;
     _Atomic uint32_t slot;
 };
 
 /* Written by whoever has the lock. The slots are followed by three quarters as many arrivals. */
-struct shared_table {
+struct shared_dict_table {
     /*
      * The slot of the latest insertion or removal, above the count of keys in all other slots.
      * Stored before that slot is, so the length is right whether or not the writer gets there.
      */
     _Atomic uint64_t length;
-    _Atomic uint32_t first, arrivals; /* Only the arrivals between these can be of live keys. */
-    uint32_t filled;                  /* At least the slots that are not empty. */
-    TSM_APART _Atomic tsm_slot slots[];
+    _Atomic uint32_t order_begin,
+        order_end;   /* Only the arrivals between these can be of live keys. */
+    uint32_t filled; /* At least the slots that are not empty. */
+    TSM_CACHE_ALIGNED _Atomic tsm_slot slots[];
 };
 
 /*
@@ -35,25 +36,26 @@ struct shared_table {
  * is a count of rebuilds, above the log of the number of slots, above which of the two it is.
  */
 #define DICT_EXTENTS 64
-#define DICT_SMALLEST_LEVEL 7
-#define DICT_LARGEST_LEVEL 30
-#define DICT_WANTED 16
+#define DICT_MIN_LOG2_SLOTS 7
+#define DICT_MAX_LOG2_SLOTS 30
+#define DICT_RETAINED 16
 
 struct shared_dict {
     struct tsm_shared_channel channel;
     uint64_t seed; /* Written once, by the creator. */
     _Atomic uint64_t extents[DICT_EXTENTS];
 
-    TSM_APART _Atomic uint64_t lock; /* The writer's ticket, or 0. */
-    struct tsm_bell unlocked;
+    TSM_CACHE_ALIGNED _Atomic uint64_t lock; /* The writer's ticket, or 0. */
+    struct tsm_wakeup unlocked;
     _Atomic uint64_t writes, insertions;
-    tsm_ref spare[TSM_SMALL_CLASSES]; /* The block that was freed last, and so is in the cache. */
+    tsm_ref
+        last_freed[TSM_SMALL_CLASSES]; /* The block that was freed last, and so is in the cache. */
 
     /* Read by every call, and seldom written. */
-    TSM_APART _Atomic uint64_t edition;
-    struct tsm_bell inserted;
+    TSM_CACHE_ALIGNED _Atomic uint64_t table_id;
+    struct tsm_wakeup inserted;
     /* Blocks that slow readers ask writers not to use again yet. A hint. */
-    _Atomic tsm_ref wanted[DICT_WANTED];
+    _Atomic tsm_ref retained[DICT_RETAINED];
 };
 
 struct tenshm_dict {
@@ -62,52 +64,52 @@ struct tenshm_dict {
     uint64_t seed;
     _Atomic(char *) extents[DICT_EXTENTS];
     /* Since this handle last had to wait for the lock. Hints, written under it. */
-    TSM_APART _Atomic uint64_t turn_writes;
+    TSM_CACHE_ALIGNED _Atomic uint64_t turn_writes;
     _Atomic int64_t turn_began;
 };
 
 /* A table, as a process sees it. It may stop being the current one at any time. */
-struct table {
-    struct shared_table *shared;
-    uint64_t edition;
+struct dict_table {
+    struct shared_dict_table *shared;
+    uint64_t table_id;
     uint32_t mask;
 };
 
-TSM_HOT uint32_t table_capacity(const struct table *table)
+TSM_HOT uint32_t table_capacity(const struct dict_table *table)
 {
     return (table->mask + 1) / 4 * 3;
 }
 
-TSM_HOT struct arrival *table_arrivals(const struct table *table)
+TSM_HOT struct dict_order_entry *table_order(const struct dict_table *table)
 {
-    return (struct arrival *)&table->shared->slots[(size_t)table->mask + 1];
+    return (struct dict_order_entry *)&table->shared->slots[(size_t)table->mask + 1];
 }
 
 int tsm_dict_map(struct tenshm_dict *dict, unsigned extent);
 
-TSM_HOT int dict_table_of(struct tenshm_dict *dict, uint64_t edition, struct table *out)
+TSM_HOT int dict_table_of(struct tenshm_dict *dict, uint64_t table_id, struct dict_table *out)
 {
-    unsigned extent = edition % DICT_EXTENTS;
+    unsigned extent = table_id % DICT_EXTENTS;
     if (UNLIKELY(!LOAD(dict->extents[extent], acquire))) /* Pairs with tsm_extent_map(). */
         TSM_TRY(tsm_dict_map(dict, extent));
-    *out = (struct table){(struct shared_table *)LOAD(dict->extents[extent], relaxed), edition,
-                          (1U << extent / 2) - 1};
+    *out = (struct dict_table){(struct shared_dict_table *)LOAD(dict->extents[extent], relaxed),
+                               table_id, (1U << extent / 2) - 1};
     return 0;
 }
 
-TSM_HOT int dict_table(struct tenshm_dict *dict, struct table *out)
+TSM_HOT int dict_current_table(struct tenshm_dict *dict, struct dict_table *out)
 {
-    return dict_table_of(dict, LOAD(dict->shared->edition, acquire), out); /* From a rebuild. */
+    return dict_table_of(dict, LOAD(dict->shared->table_id, acquire), out); /* From a rebuild. */
 }
 
 /* Whether all that we have read from `table` was read while it was current. */
-TSM_HOT bool dict_is_current(struct tenshm_dict *dict, const struct table *table)
+TSM_HOT bool dict_is_current(struct tenshm_dict *dict, const struct dict_table *table)
 {
     FENCE(acquire); /* Pairs with the one in tsm_dict_rebuild(). */
-    return LOAD(dict->shared->edition, relaxed) == table->edition;
+    return LOAD(dict->shared->table_id, relaxed) == table->table_id;
 }
 
-TSM_HOT uint32_t table_length(const struct table *table, uint64_t length)
+TSM_HOT uint32_t table_length(const struct dict_table *table, uint64_t length)
 {
     return (uint32_t)length +
            !!(tsm_ref)LOAD(table->shared->slots[length >> 32 & table->mask], acquire);
@@ -151,89 +153,91 @@ TSM_HOT uint32_t dict_hash(const struct tenshm_dict *dict, struct tenshm_bytes k
 /* One attempt to read an entry. A writer, who has the lock, never gets DICT_AGAIN. */
 enum { DICT_MISSING, DICT_FOUND, DICT_AGAIN };
 
-struct visit {
-    struct table table;
-    struct tsm_claim claim;
+struct dict_lookup {
+    struct dict_table table;
+    struct tsm_block_snapshot snapshot;
     uint64_t size, key_size, label_size;
     uint32_t hash;
-    uint32_t slot; /* The key's, or else the one that it would go in. */
-    bool insists;  /* Writers have outrun this reader before. */
-    tsm_ref wanted;
+    uint32_t slot;    /* The key's, or else the one that it would go in. */
+    bool is_retrying; /* Writers have outrun this reader before. */
+    tsm_ref retained;
 };
 
-TSM_HOT bool visit_is_intact(const struct visit *visit)
+TSM_HOT bool lookup_is_intact(const struct dict_lookup *lookup)
 {
     FENCE(acquire); /* Pairs with the one in tsm_heap_seize(). */
-    return tsm_same_generation(LOAD(visit->claim.block->state, relaxed), visit->claim.state);
+    return tsm_same_generation(LOAD(lookup->snapshot.block->state, relaxed),
+                               lookup->snapshot.state);
 }
 
 /* Ask writers to spare the block `ref` instead of the last one; 0 for none. */
-void tsm_dict_want(struct tenshm_dict *dict, struct visit *visit, tsm_ref ref);
+void tsm_dict_retain(struct tenshm_dict *dict, struct dict_lookup *lookup, tsm_ref ref);
 
 /* Start on the block that a slot held just now. What is read of it counts if it stays intact. */
-TSM_HOT int dict_enter(struct tenshm_dict *dict, struct visit *visit, uint32_t index, tsm_slot slot)
+TSM_HOT int dict_begin_read(struct tenshm_dict *dict, struct dict_lookup *lookup, uint32_t index,
+                            tsm_slot slot)
 {
-    struct tsm_claim *claim = &visit->claim;
-    claim->ref = (tsm_ref)slot;
-    if (UNLIKELY(visit->insists))
-        tsm_dict_want(dict, visit, claim->ref);
-    if (UNLIKELY(!(claim->block = tsm_heap_at(&dict->channel.heap, claim->ref))))
-        return tsm_unmapped();
+    struct tsm_block_snapshot *snapshot = &lookup->snapshot;
+    snapshot->ref = (tsm_ref)slot;
+    if (UNLIKELY(lookup->is_retrying))
+        tsm_dict_retain(dict, lookup, snapshot->ref);
+    if (UNLIKELY(!(snapshot->block = tsm_heap_at(&dict->channel.heap, snapshot->ref))))
+        return tsm_map_error();
     /* If the slot still has the block after this, then this generation of it was committed. */
-    claim->state = LOAD(claim->block->state, acquire);
-    if (UNLIKELY(LOAD(visit->table.shared->slots[index], acquire) != slot ||
-                 !dict_is_current(dict, &visit->table)))
+    snapshot->state = LOAD(snapshot->block->state, acquire);
+    if (UNLIKELY(LOAD(lookup->table.shared->slots[index], acquire) != slot ||
+                 !dict_is_current(dict, &lookup->table)))
         return DICT_AGAIN;
-    visit->size = LOAD(claim->block->size, relaxed);
-    visit->key_size = LOAD(claim->block->key_size, relaxed);
-    visit->label_size = LOAD(claim->block->label_size, relaxed);
-    if (UNLIKELY(visit->size > TSM_LARGEST_PAYLOAD ||
-                 !tsm_heap_fits(&dict->channel.heap, claim->ref,
-                                visit->size + visit->key_size + visit->label_size)))
-        return visit_is_intact(visit) ? tsm_channel_damaged(&dict->channel) : DICT_AGAIN;
+    lookup->size = LOAD(snapshot->block->size, relaxed);
+    lookup->key_size = LOAD(snapshot->block->key_size, relaxed);
+    lookup->label_size = LOAD(snapshot->block->label_size, relaxed);
+    if (UNLIKELY(lookup->size > TSM_LARGEST_PAYLOAD ||
+                 !tsm_heap_fits(&dict->channel.heap, snapshot->ref,
+                                lookup->size + lookup->key_size + lookup->label_size)))
+        return lookup_is_intact(lookup) ? tsm_channel_damaged(&dict->channel) : DICT_AGAIN;
     return DICT_FOUND;
 }
 
-int tsm_dict_has_long_key(struct tenshm_dict *dict, const struct tsm_claim *claim,
+int tsm_dict_has_long_key(struct tenshm_dict *dict, const struct tsm_block_snapshot *snapshot,
                           struct tenshm_bytes key);
 
-TSM_HOT int dict_has_key(struct tenshm_dict *dict, const struct visit *visit,
+TSM_HOT int dict_has_key(struct tenshm_dict *dict, const struct dict_lookup *lookup,
                          struct tenshm_bytes key)
 {
-    const char *own = visit->claim.block->data, *other = key.data;
-    if (visit->key_size != key.size)
+    const char *own = lookup->snapshot.block->data, *other = key.data;
+    if (lookup->key_size != key.size)
         return 0;
     if (key.size - 8 <= 8)
         return read_word(own, 8) == read_word(other, 8) &&
                read_word(own + key.size - 8, 8) == read_word(other + key.size - 8, 8);
     if (UNLIKELY(key.size > 2048)) /* Only a block's first page is always safe to touch. */
-        return tsm_dict_has_long_key(dict, &visit->claim, key);
+        return tsm_dict_has_long_key(dict, &lookup->snapshot, key);
     return !key.size || memcmp(own, other, key.size) == 0;
 }
 
 /* Look `key` up in the current table. */
-TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct visit *visit)
+TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct dict_lookup *lookup)
 {
-    const struct table *table = &visit->table;
-    TSM_TRY(dict_table(dict, &visit->table));
-    visit->hash = dict_hash(dict, key);
-    visit->slot = NO_SLOT;
+    const struct dict_table *table = &lookup->table;
+    TSM_TRY(dict_current_table(dict, &lookup->table));
+    lookup->hash = dict_hash(dict, key);
+    lookup->slot = NO_SLOT;
     for (uint32_t probes = 0; probes <= table->mask; probes++) {
-        uint32_t index = (visit->hash + probes) & table->mask;
+        uint32_t index = (lookup->hash + probes) & table->mask;
         tsm_slot slot = LOAD(table->shared->slots[index], relaxed); /* dict_enter() acquires. */
         if (!(tsm_ref)slot) {
-            visit->slot = visit->slot == NO_SLOT ? index : visit->slot;
+            lookup->slot = lookup->slot == NO_SLOT ? index : lookup->slot;
             if (!slot)
                 return dict_is_current(dict, table) ? DICT_MISSING : DICT_AGAIN;
-        } else if (slot >> 32 == visit->hash) {
-            int result = dict_enter(dict, visit, index, slot);
+        } else if (slot >> 32 == lookup->hash) {
+            int result = dict_begin_read(dict, lookup, index, slot);
             if (UNLIKELY(result != DICT_FOUND))
                 return result;
-            if (LIKELY(result = dict_has_key(dict, visit, key))) {
-                visit->slot = index;
+            if (LIKELY(result = dict_has_key(dict, lookup, key))) {
+                lookup->slot = index;
                 return result;
             }
-            if (!visit_is_intact(visit))
+            if (!lookup_is_intact(lookup))
                 return DICT_AGAIN;
         }
     }
@@ -243,18 +247,18 @@ TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct 
 /* dict-read.c */
 enum { DICT_VALUE = 1 << 0, DICT_KEY = 1 << 1 };
 /* Copy the `parts` of the entry that `visit` has entered. */
-int tsm_dict_copy(struct tenshm_dict *dict, const struct visit *visit, unsigned parts, void *buffer,
-                  size_t capacity, struct tenshm_entry *out);
+int tsm_dict_copy(struct tenshm_dict *dict, const struct dict_lookup *lookup, unsigned parts,
+                  void *buffer, size_t capacity, struct tenshm_entry *out);
 /* Enter the key that arrived at `position` of the visit's table, unless it is gone. */
-int tsm_dict_enter_arrival(struct tenshm_dict *dict, struct visit *visit, uint32_t position);
+int tsm_dict_begin_read_at(struct tenshm_dict *dict, struct dict_lookup *lookup, uint32_t position);
 int tsm_dict_fail_missing(void);
 
 /* -ESTALE if a key with a label lies past the cursor. The caller has the lock. */
-int tsm_dict_check_labels(struct tenshm_dict *dict, const struct table *table,
+int tsm_dict_check_labels(struct tenshm_dict *dict, const struct dict_table *table,
                           const struct tenshm_cursor *cursor);
 
 /* dict-table.c. The caller has the lock. */
 /* Move to a table with room for the keys of `from`, or to an empty one if that is NULL. */
-int tsm_dict_rebuild(struct tenshm_dict *dict, const struct table *from);
+int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from);
 /* Free every block that is not in the table. */
-int tsm_dict_sweep(struct tenshm_dict *dict);
+int tsm_dict_free_unreferenced(struct tenshm_dict *dict);

@@ -5,41 +5,41 @@
 /* A stream is this many writes, each this soon after the last. One that is interrupted rests. */
 #define STREAM_WRITES 16
 #define STREAM_PERIOD 250 /* In nanoseconds. */
-#define REST TSM_MILLISECOND
+#define STREAM_BACK_OFF TSM_MILLISECOND
 
 /* ---- The lock ------------------------------------------------------------------------------ */
 
-struct contest {
+struct dict_lock_wait {
     struct tenshm_dict *dict;
     bool inherited;
 };
 
-TSM_HOT bool try_lock(struct tenshm_dict *dict, uint64_t holder)
+TSM_HOT bool try_lock(struct tenshm_dict *dict, uint64_t owner)
 {
-    return CAS(dict->shared->lock, holder, dict->channel.ticket, acquire); /* From unlock(). */
+    return CAS(dict->shared->lock, owner, dict->channel.member_id, acquire); /* From unlock(). */
 }
 
 TSM_HOT int unlock(struct tenshm_dict *dict, int result)
 {
     STORE(dict->shared->lock, 0, release);
-    tsm_bell_ring_one(&dict->shared->unlocked);
+    tsm_wakeup_one(&dict->shared->unlocked);
     return result < 0 ? result : 0;
 }
 
 static int poll_lock(void *context)
 {
-    const struct contest *contest = context;
-    struct tenshm_dict *dict = contest->dict;
-    return contest->inherited || (!LOAD(dict->shared->lock, relaxed) && try_lock(dict, 0));
+    const struct dict_lock_wait *wait = context;
+    struct tenshm_dict *dict = wait->dict;
+    return wait->inherited || (!LOAD(dict->shared->lock, relaxed) && try_lock(dict, 0));
 }
 
-static int inherit_from_the_dead(void *context)
+static int inherit_lock_if_owner_died(void *context)
 {
-    struct contest *contest = context;
-    struct tenshm_dict *dict = contest->dict;
-    uint64_t holder = LOAD(dict->shared->lock, relaxed);
-    contest->inherited =
-        holder && !tsm_channel_is_alive(&dict->channel, holder) && try_lock(dict, holder);
+    struct dict_lock_wait *wait = context;
+    struct tenshm_dict *dict = wait->dict;
+    uint64_t owner = LOAD(dict->shared->lock, relaxed);
+    wait->inherited =
+        owner && !tsm_channel_is_alive(&dict->channel, owner) && try_lock(dict, owner);
     return 0;
 }
 
@@ -47,41 +47,43 @@ static int inherit_from_the_dead(void *context)
  * Each time that the lock changes cores, the entries follow it, at several times the cost of a
  * write. So writers that do nothing else take long turns. One that writes now and then never rests.
  */
-static int rest_after_stream(struct tenshm_dict *dict, struct tsm_limit *limit)
+static int back_off_after_stream(struct tenshm_dict *dict, struct tsm_time_limit *limit)
 {
     int64_t now = tsm_now(), writes = (int64_t)LOAD(dict->turn_writes, relaxed);
     if (writes < STREAM_WRITES || now - LOAD(dict->turn_began, relaxed) > writes * STREAM_PERIOD ||
-        !tsm_limit_exceeds(limit, 2.0 * REST / TSM_SECOND))
+        !tsm_time_limit_exceeds(limit, 2.0 * STREAM_BACK_OFF / TSM_SECOND))
         return 0;
     _Atomic uint32_t never = 0;
-    return tsm_futex_wait(&never, 0, TSM_EVERYONE, now + REST) < 0 ? tsm_fail_interrupted() : 0;
+    return tsm_futex_wait(&never, 0, TSM_EVERYONE, now + STREAM_BACK_OFF) < 0
+               ? tsm_fail_interrupted()
+               : 0;
 }
 
 static __attribute__((noinline)) int lock_slowly(struct tenshm_dict *dict, double timeout)
 {
-    struct contest contest = {dict};
-    struct tsm_limit limit = {timeout};
-    if (!tsm_channel_has_ticket(&dict->channel))
+    struct dict_lock_wait wait = {dict};
+    struct tsm_time_limit limit = {timeout};
+    if (!tsm_channel_has_joined(&dict->channel))
         TSM_TRY(tsm_channel_join(&dict->channel));
-    TSM_TRY(rest_after_stream(dict, &limit));
-    TSM_TRY(tsm_bell_wait(
-        &(struct tsm_waiter){.bell = &dict->shared->unlocked,
+    TSM_TRY(back_off_after_stream(dict, &limit));
+    TSM_TRY(tsm_wakeup_wait(
+        &(struct tsm_waiter){.wakeup = &dict->shared->unlocked,
                              .poll = poll_lock,
-                             .patrol = inherit_from_the_dead,
-                             .context = &contest,
-                             .timed_out = "another writer has the dict; it may be stopped",
-                             .passes_on = true,
+                             .check_peers = inherit_lock_if_owner_died,
+                             .context = &wait,
+                             .timeout_message = "another writer has the dict; it may be stopped",
+                             .wakes_one = true,
                              .pauses = 4 * TSM_PAUSES_PER_MICROSECOND},
         &limit));
     STORE(dict->turn_writes, 0, relaxed);
     STORE(dict->turn_began, tsm_now(), relaxed);
-    int result = contest.inherited ? tsm_dict_sweep(dict) : 0;
+    int result = wait.inherited ? tsm_dict_free_unreferenced(dict) : 0;
     return result < 0 ? unlock(dict, result) : 0;
 }
 
 TSM_HOT int lock(struct tenshm_dict *dict, double timeout)
 {
-    if (LIKELY(tsm_channel_has_ticket(&dict->channel) && try_lock(dict, 0)))
+    if (LIKELY(tsm_channel_has_joined(&dict->channel) && try_lock(dict, 0)))
         return 0;
     return lock_slowly(dict, timeout);
 }
@@ -95,45 +97,45 @@ TSM_HOT uint64_t count_up(_Atomic uint64_t *counter)
     return count;
 }
 
-TSM_HOT int find(struct tenshm_dict *dict, struct tenshm_bytes key, struct visit *visit)
+TSM_HOT int find(struct tenshm_dict *dict, struct tenshm_bytes key, struct dict_lookup *lookup)
 {
-    visit->insists = false;
-    int found = dict_find(dict, key, visit);
+    lookup->is_retrying = false;
+    int found = dict_find(dict, key, lookup);
     return UNLIKELY(found == DICT_AGAIN) ? tsm_channel_damaged(&dict->channel) : found;
 }
 
-TSM_HOT int check_version(const struct visit *visit, bool found, uint64_t expected)
+TSM_HOT int check_version(const struct dict_lookup *lookup, bool found, uint64_t expected)
 {
     if (LIKELY(expected == TENSHM_ANY_VERSION) ||
-        expected == (found ? LOAD(visit->claim.block->version, relaxed) : TENSHM_ABSENT))
+        expected == (found ? LOAD(lookup->snapshot.block->version, relaxed) : TENSHM_ABSENT))
         return 0;
     return tsm_fail(EAGAIN, "the key's version is not the one expected");
 }
 
-TSM_HOT int allocate(struct tenshm_dict *dict, uint64_t size, struct tsm_claim *out)
+TSM_HOT int allocate(struct tenshm_dict *dict, uint64_t size, struct tsm_block_snapshot *out)
 {
-    unsigned bin = size <= TSM_LARGEST_PAYLOAD ? tsm_class_for(size) : TSM_CLASSES;
-    tsm_ref spare = bin < TSM_SMALL_CLASSES ? dict->shared->spare[bin] : 0;
-    if (spare && tsm_class_of(spare) == bin) {
-        dict->shared->spare[bin] = 0;
-        if (tsm_heap_try(&dict->channel.heap, spare, TSM_NO_SEAT, out))
+    unsigned size_class = size <= TSM_LARGEST_PAYLOAD ? tsm_class_for(size) : TSM_CLASSES;
+    tsm_ref last_freed = size_class < TSM_SMALL_CLASSES ? dict->shared->last_freed[size_class] : 0;
+    if (last_freed && tsm_class_of(last_freed) == size_class) {
+        dict->shared->last_freed[size_class] = 0;
+        if (tsm_heap_try_allocate(&dict->channel.heap, last_freed, TSM_NO_PARTICIPANT, out))
             return 0;
     }
-    return tsm_heap_allocate(&dict->channel.heap, size, TSM_NO_SEAT, out);
+    return tsm_heap_allocate(&dict->channel.heap, size, TSM_NO_PARTICIPANT, out);
 }
 
-TSM_HOT void discard(struct tenshm_dict *dict, struct tsm_claim claim)
+TSM_HOT void free_block(struct tenshm_dict *dict, struct tsm_block_snapshot snapshot)
 {
-    if (UNLIKELY(tsm_is_large(claim.ref))) {
-        tsm_heap_free(&dict->channel.heap, claim, TSM_NO_SEAT);
+    if (UNLIKELY(tsm_is_large(snapshot.ref))) {
+        tsm_heap_free(&dict->channel.heap, snapshot, TSM_NO_PARTICIPANT);
         return;
     }
-    STORE(claim.block->state, tsm_state(claim.state, TSM_FREE, 0), release);
-    dict->shared->spare[tsm_class_of(claim.ref)] = claim.ref;
+    STORE(snapshot.block->state, tsm_state(snapshot.state, TSM_BLOCK_FREE, 0), release);
+    dict->shared->last_freed[tsm_class_of(snapshot.ref)] = snapshot.ref;
 }
 
 TSM_HOT int write_block(struct tenshm_dict *dict, const struct tenshm_item *item,
-                        struct tenshm_bytes label, uint64_t number, struct tsm_claim *out)
+                        struct tenshm_bytes label, uint64_t number, struct tsm_block_snapshot *out)
 {
     if (UNLIKELY(item->key.size > TENSHM_MAX_KEY || label.size > TENSHM_MAX_KEY))
         return tsm_fail(EINVAL, "a key or its label has over 1 GiB; use a digest of it");
@@ -144,7 +146,7 @@ TSM_HOT int write_block(struct tenshm_dict *dict, const struct tenshm_item *item
     count_up(&dict->turn_writes);
     /* Nobody patrols a dict, so its writers do this now and then. */
     if (UNLIKELY(version % 256 == 0 || tsm_is_large(out->ref)))
-        tsm_heap_trim_idle(&dict->channel.heap, TSM_NO_SEAT);
+        tsm_heap_trim_idle(&dict->channel.heap, TSM_NO_PARTICIPANT);
     struct tsm_block *block = out->block;
     STORE(block->size, size, relaxed);
     STORE(block->tag, item->tag, relaxed);
@@ -156,98 +158,99 @@ TSM_HOT int write_block(struct tenshm_dict *dict, const struct tenshm_item *item
     tsm_copy(block->data + item->key.size, label.data, label.size);
     tsm_pieces_copy(block->data + item->key.size + label.size, item->pieces, item->count);
     /* Now it has a key, by which a sweep can tell whether it was committed. */
-    STORE(block->state, tsm_state(out->state, TSM_OFFERED, TSM_NO_SEAT), release);
+    STORE(block->state, tsm_state(out->state, TSM_BLOCK_FILLED, TSM_NO_PARTICIPANT), release);
     tsm_fault_point("dict-written");
     return 0;
 }
 
-TSM_HOT void commit(const struct visit *visit, tsm_slot slot)
+TSM_HOT void commit(const struct dict_lookup *lookup, tsm_slot slot)
 {
-    STORE(visit->table.shared->slots[visit->slot], slot, release); /* Pairs with dict_enter(). */
+    STORE(lookup->table.shared->slots[lookup->slot], slot, release); /* Pairs with dict_enter(). */
     tsm_fault_point("dict-committed");
 }
 
 /* Before the visit's slot gains or loses a key. */
-TSM_HOT void note_change(const struct visit *visit, bool is_live)
+TSM_HOT void prepare_length(const struct dict_lookup *lookup, bool is_live)
 {
-    const struct table *table = &visit->table;
+    const struct dict_table *table = &lookup->table;
     uint32_t others = table_length(table, LOAD(table->shared->length, relaxed)) - is_live;
-    STORE(table->shared->length, (uint64_t)visit->slot << 32 | others, release);
+    STORE(table->shared->length, (uint64_t)lookup->slot << 32 | others, release);
     tsm_fault_point("dict-counted");
 }
 
-TSM_HOT void note_arrival(const struct visit *visit, uint64_t number)
+TSM_HOT void append_to_order(const struct dict_lookup *lookup, uint64_t number)
 {
-    struct shared_table *table = visit->table.shared;
-    uint32_t position = LOAD(table->arrivals, relaxed);
-    STORE(table_arrivals(&visit->table)[position].number, number, relaxed);
-    STORE(table_arrivals(&visit->table)[position].slot, visit->slot, relaxed);
-    table->filled += !LOAD(table->slots[visit->slot], relaxed);
-    STORE(table->arrivals, position + 1, release);
+    struct shared_dict_table *table = lookup->table.shared;
+    uint32_t position = LOAD(table->order_end, relaxed);
+    STORE(table_order(&lookup->table)[position].number, number, relaxed);
+    STORE(table_order(&lookup->table)[position].slot, lookup->slot, relaxed);
+    table->filled += !LOAD(table->slots[lookup->slot], relaxed);
+    STORE(table->order_end, position + 1, release);
 }
 
-static int insert(struct tenshm_dict *dict, const struct tenshm_item *item, struct visit visit)
+static int insert(struct tenshm_dict *dict, const struct tenshm_item *item,
+                  struct dict_lookup lookup)
 {
-    const struct shared_table *table = visit.table.shared;
+    const struct shared_dict_table *table = lookup.table.shared;
     if (item->labels_seen)
-        TSM_TRY(tsm_dict_check_labels(dict, &visit.table, item->labels_seen));
-    if (tsm_max(LOAD(table->arrivals, relaxed), table->filled) >= table_capacity(&visit.table)) {
-        TSM_TRY(tsm_dict_rebuild(dict, &visit.table));
-        TSM_TRY(find(dict, item->key, &visit));
+        TSM_TRY(tsm_dict_check_labels(dict, &lookup.table, item->labels_seen));
+    if (tsm_max(LOAD(table->order_end, relaxed), table->filled) >= table_capacity(&lookup.table)) {
+        TSM_TRY(tsm_dict_rebuild(dict, &lookup.table));
+        TSM_TRY(find(dict, item->key, &lookup));
     }
-    struct tsm_claim claim;
+    struct tsm_block_snapshot snapshot;
     uint64_t number = count_up(&dict->shared->insertions);
-    TSM_TRY(write_block(dict, item, item->label, number, &claim));
-    note_arrival(&visit, number);
-    note_change(&visit, false);
-    commit(&visit, (tsm_slot)visit.hash << 32 | claim.ref);
-    tsm_bell_ring(&dict->shared->inserted);
+    TSM_TRY(write_block(dict, item, item->label, number, &snapshot));
+    append_to_order(&lookup, number);
+    prepare_length(&lookup, false);
+    commit(&lookup, (tsm_slot)lookup.hash << 32 | snapshot.ref);
+    tsm_wakeup_all(&dict->shared->inserted);
     return 0;
 }
 
 TSM_HOT int overwrite(struct tenshm_dict *dict, const struct tenshm_item *item,
-                      const struct visit *visit)
+                      const struct dict_lookup *lookup)
 {
-    struct tsm_block *old = visit->claim.block;
-    struct tenshm_bytes label = {old->data + visit->key_size, visit->label_size};
-    struct tsm_claim claim;
-    TSM_TRY(write_block(dict, item, label, LOAD(old->number, relaxed), &claim));
-    commit(visit, (tsm_slot)visit->hash << 32 | claim.ref);
-    discard(dict, visit->claim);
+    struct tsm_block *old = lookup->snapshot.block;
+    struct tenshm_bytes label = {old->data + lookup->key_size, lookup->label_size};
+    struct tsm_block_snapshot snapshot;
+    TSM_TRY(write_block(dict, item, label, LOAD(old->number, relaxed), &snapshot));
+    commit(lookup, (tsm_slot)lookup->hash << 32 | snapshot.ref);
+    free_block(dict, lookup->snapshot);
     return 0;
 }
 
 /* Drop the arrivals that are gone from both ends, so that neither end is searched twice. */
-static void tidy_arrivals(struct tenshm_dict *dict, const struct table *table)
+static void trim_order(struct tenshm_dict *dict, const struct dict_table *table)
 {
-    struct visit visit = {.table = *table};
-    uint32_t end = tsm_min(LOAD(table->shared->arrivals, relaxed), table_capacity(table));
-    uint32_t first = LOAD(table->shared->first, relaxed);
-    while (first < end && tsm_dict_enter_arrival(dict, &visit, end - 1) == DICT_MISSING)
+    struct dict_lookup lookup = {.table = *table};
+    uint32_t end = tsm_min(LOAD(table->shared->order_end, relaxed), table_capacity(table));
+    uint32_t first = LOAD(table->shared->order_begin, relaxed);
+    while (first < end && tsm_dict_begin_read_at(dict, &lookup, end - 1) == DICT_MISSING)
         end--;
-    while (first < end && tsm_dict_enter_arrival(dict, &visit, first) == DICT_MISSING)
+    while (first < end && tsm_dict_begin_read_at(dict, &lookup, first) == DICT_MISSING)
         first++;
-    STORE(table->shared->first, first, relaxed);
-    STORE(table->shared->arrivals, end, release);
+    STORE(table->shared->order_begin, first, relaxed);
+    STORE(table->shared->order_end, end, release);
 }
 
-static void remove_key(struct tenshm_dict *dict, const struct visit *visit)
+static void remove_key(struct tenshm_dict *dict, const struct dict_lookup *lookup)
 {
-    note_change(visit, true);
-    commit(visit, SLOT_TOMBSTONE);
-    discard(dict, visit->claim);
-    tidy_arrivals(dict, &visit->table);
+    prepare_length(lookup, true);
+    commit(lookup, SLOT_TOMBSTONE);
+    free_block(dict, lookup->snapshot);
+    trim_order(dict, &lookup->table);
 }
 
 /* ---- The calls ----------------------------------------------------------------------------- */
 
 TSM_HOT int swap(struct tenshm_dict *dict, const struct tenshm_item *item, uint64_t expected)
 {
-    struct visit visit;
-    int found = find(dict, item->key, &visit);
+    struct dict_lookup lookup;
+    int found = find(dict, item->key, &lookup);
     TSM_TRY(found);
-    TSM_TRY(check_version(&visit, found, expected));
-    return found ? overwrite(dict, item, &visit) : insert(dict, item, visit);
+    TSM_TRY(check_version(&lookup, found, expected));
+    return found ? overwrite(dict, item, &lookup) : insert(dict, item, lookup);
 }
 
 int tenshm_dict_swap(struct tenshm_dict *dict, const struct tenshm_item *item, uint64_t expected,
@@ -270,15 +273,15 @@ int tenshm_dict_set(struct tenshm_dict *dict, const void *key, size_t key_size, 
 static int add(struct tenshm_dict *dict, const struct tenshm_item *named, int64_t amount,
                int64_t *sum)
 {
-    struct visit visit;
+    struct dict_lookup lookup;
     int64_t value = 0;
-    int found = find(dict, named->key, &visit);
+    int found = find(dict, named->key, &lookup);
     TSM_TRY(found);
     if (found) {
-        const struct tsm_block *block = visit.claim.block;
-        if (LOAD(block->tag, relaxed) != TENSHM_TAG_INT64 || visit.size != sizeof(value))
+        const struct tsm_block *block = lookup.snapshot.block;
+        if (LOAD(block->tag, relaxed) != TENSHM_TAG_INT64 || lookup.size != sizeof(value))
             return tsm_fail(EDOM, "the key's value is not a 64-bit integer");
-        memcpy(&value, block->data + visit.key_size + visit.label_size, sizeof(value));
+        memcpy(&value, block->data + lookup.key_size + lookup.label_size, sizeof(value));
     }
     if (__builtin_add_overflow(value, amount, &value))
         return tsm_fail(ERANGE, "the sum does not fit in 64 bits");
@@ -286,7 +289,7 @@ static int add(struct tenshm_dict *dict, const struct tenshm_item *named, int64_
     item.pieces = &(struct tenshm_bytes){&value, sizeof(value)};
     item.count = 1;
     item.tag = TENSHM_TAG_INT64;
-    TSM_TRY(found ? overwrite(dict, &item, &visit) : insert(dict, &item, visit));
+    TSM_TRY(found ? overwrite(dict, &item, &lookup) : insert(dict, &item, lookup));
     if (sum)
         *sum = value;
     return 0;
@@ -304,14 +307,14 @@ int tenshm_dict_add(struct tenshm_dict *dict, const struct tenshm_item *item, in
 static int pop(struct tenshm_dict *dict, struct tenshm_bytes key, uint64_t expected, void *buffer,
                size_t capacity, struct tenshm_entry *out)
 {
-    struct visit visit;
-    int found = find(dict, key, &visit);
+    struct dict_lookup lookup;
+    int found = find(dict, key, &lookup);
     if (found != DICT_FOUND)
         return found < 0 ? found : tsm_dict_fail_missing();
-    TSM_TRY(check_version(&visit, true, expected));
+    TSM_TRY(check_version(&lookup, true, expected));
     if (out)
-        TSM_TRY(tsm_dict_copy(dict, &visit, DICT_VALUE, buffer, capacity, out));
-    remove_key(dict, &visit);
+        TSM_TRY(tsm_dict_copy(dict, &lookup, DICT_VALUE, buffer, capacity, out));
+    remove_key(dict, &lookup);
     return 0;
 }
 
@@ -333,15 +336,15 @@ int tenshm_dict_pop(struct tenshm_dict *dict, const void *key, size_t key_size, 
 static int pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity,
                     struct tenshm_entry *out)
 {
-    struct visit visit = {0};
-    TSM_TRY(dict_table(dict, &visit.table));
-    tidy_arrivals(dict, &visit.table); /* A writer may have died before it could. */
-    uint32_t end = LOAD(visit.table.shared->arrivals, relaxed);
-    int found = end ? tsm_dict_enter_arrival(dict, &visit, end - 1) : DICT_MISSING;
+    struct dict_lookup lookup = {0};
+    TSM_TRY(dict_current_table(dict, &lookup.table));
+    trim_order(dict, &lookup.table); /* A writer may have died before it could. */
+    uint32_t end = LOAD(lookup.table.shared->order_end, relaxed);
+    int found = end ? tsm_dict_begin_read_at(dict, &lookup, end - 1) : DICT_MISSING;
     if (found != DICT_FOUND)
         return found < 0 ? found : tsm_fail(ENOENT, "the dict is empty");
-    TSM_TRY(tsm_dict_copy(dict, &visit, DICT_KEY | DICT_VALUE, buffer, capacity, out));
-    remove_key(dict, &visit);
+    TSM_TRY(tsm_dict_copy(dict, &lookup, DICT_KEY | DICT_VALUE, buffer, capacity, out));
+    remove_key(dict, &lookup);
     return 0;
 }
 
@@ -356,8 +359,8 @@ static int clear(struct tenshm_dict *dict)
 {
     TSM_TRY(tsm_dict_rebuild(dict, NULL));
     tsm_fault_point("dict-cleared");
-    TSM_TRY(tsm_dict_sweep(dict));
-    tsm_heap_trim(&dict->channel.heap, TSM_NO_SEAT);
+    TSM_TRY(tsm_dict_free_unreferenced(dict));
+    tsm_heap_trim(&dict->channel.heap, TSM_NO_PARTICIPANT);
     return 0;
 }
 

@@ -4,11 +4,12 @@
 #include "channel/queue/queue.h"
 
 /* The job's block, unless that has been used again. A receipt is a caller's, so it is checked. */
-TSM_HOT bool locate(struct tenshm_queue *queue, const struct tenshm_job *job, struct tsm_claim *out)
+TSM_HOT bool find_job_block(struct tenshm_queue *queue, const struct tenshm_job *job,
+                            struct tsm_block_snapshot *out)
 {
     struct tsm_heap *heap = &queue->channel.heap;
     out->ref = (tsm_ref)job->receipt;
-    if (tsm_index_of(out->ref) >= tsm_shelf_count(tsm_shelf_of(heap, out->ref)) ||
+    if (tsm_index_of(out->ref) >= tsm_slab_array_count(tsm_heap_blocks_of(heap, out->ref)) ||
         !(out->block = tsm_heap_at(heap, out->ref)))
         return false;
     out->state = LOAD(out->block->state, acquire);
@@ -18,33 +19,33 @@ TSM_HOT bool locate(struct tenshm_queue *queue, const struct tenshm_job *job, st
 
 TSM_HOT bool is_mine(const struct tenshm_queue *queue, uint64_t state)
 {
-    return tsm_owner(state) == queue->seat_index &&
-           ((JOB_IN_HAND | 1U << JOB_READ) >> tsm_phase(state) & 1);
+    return tsm_owner(state) == queue->participant_index &&
+           ((JOB_WITH_TAKER | 1U << JOB_READING) >> tsm_phase(state) & 1);
 }
 
-TSM_HOT bool free_job(struct tenshm_queue *queue, struct tsm_claim claim)
+TSM_HOT bool free_job(struct tenshm_queue *queue, struct tsm_block_snapshot snapshot)
 {
-    if (!tsm_heap_free(&queue->channel.heap, claim, queue->seat_index))
+    if (!tsm_heap_free(&queue->channel.heap, snapshot, queue->participant_index))
         return false;
-    if (is_mine(queue, claim.state))
-        queue_count_down(&queue->borrowed);
+    if (is_mine(queue, snapshot.state))
+        queue_count_down(&queue->taken_blocks);
     return true;
 }
 
 /* Change a job's phase, and leave its owner. */
-TSM_HOT bool move_job(struct tsm_claim claim, unsigned phase)
+TSM_HOT bool set_job_phase(struct tsm_block_snapshot snapshot, unsigned phase)
 {
-    return CAS(claim.block->state, claim.state,
-               tsm_state(claim.state, phase, tsm_owner(claim.state)), acq_rel);
+    return CAS(snapshot.block->state, snapshot.state,
+               tsm_state(snapshot.state, phase, tsm_owner(snapshot.state)), acq_rel);
 }
 
 void tenshm_queue_release(struct tenshm_queue *queue, const struct tenshm_job *job)
 {
-    struct tsm_claim claim;
-    bool released = !queue_has_role(queue, QUEUE_SEATED);
-    while (!released && locate(queue, job, &claim) && is_mine(queue, claim.state))
-        released =
-            tsm_phase(claim.state) == JOB_READ ? free_job(queue, claim) : move_job(claim, JOB_HELD);
+    struct tsm_block_snapshot snapshot;
+    bool released = !queue_has_role(queue, QUEUE_REGISTERED);
+    while (!released && find_job_block(queue, job, &snapshot) && is_mine(queue, snapshot.state))
+        released = tsm_phase(snapshot.state) == JOB_READING ? free_job(queue, snapshot)
+                                                            : set_job_phase(snapshot, JOB_HELD);
 }
 
 static int fail_finished(struct tenshm_queue *queue)
@@ -54,75 +55,78 @@ static int fail_finished(struct tenshm_queue *queue)
 }
 
 /* Unless the caller is its reader, the data may be in use, and its release frees the block. */
-TSM_HOT bool try_finish(struct tenshm_queue *queue, struct tsm_claim claim, bool is_reader)
+TSM_HOT bool try_finish(struct tenshm_queue *queue, struct tsm_block_snapshot snapshot,
+                        bool is_reader)
 {
-    if (tsm_phase(claim.state) == JOB_TAKEN && !is_reader)
-        return move_job(claim, JOB_READ);
-    return free_job(queue, claim);
+    if (tsm_phase(snapshot.state) == JOB_TAKEN && !is_reader)
+        return set_job_phase(snapshot, JOB_READING);
+    return free_job(queue, snapshot);
 }
 
 static int finish_job(struct tenshm_queue *queue, const struct tenshm_job *job)
 {
-    struct tsm_claim claim;
-    while (locate(queue, job, &claim) && tsm_phase(claim.state) >= JOB_TAKEN)
-        if (try_finish(queue, claim,
-                       is_mine(queue, claim.state) && job->attempt == job_attempt(claim.state)))
+    struct tsm_block_snapshot snapshot;
+    while (find_job_block(queue, job, &snapshot) && tsm_phase(snapshot.state) >= JOB_TAKEN)
+        if (try_finish(queue, snapshot,
+                       is_mine(queue, snapshot.state) &&
+                           job->attempt == job_attempt(snapshot.state)))
             return 0;
     tenshm_queue_release(queue, job);
     return fail_finished(queue);
 }
 
-struct choice {
+struct job_choice {
     struct tenshm_queue *queue;
-    struct tsm_claim claim;
+    struct tsm_block_snapshot snapshot;
     uint64_t rank;
 };
 
-static int prefer_own_and_oldest(void *context, struct tsm_claim claim)
+static int prefer_own_and_oldest(void *context, struct tsm_block_snapshot snapshot)
 {
-    struct choice *choice = context;
-    uint64_t rank = LOAD(claim.block->number, relaxed) |
-                    (uint64_t)!is_mine(choice->queue, claim.state) << 63 |
-                    (uint64_t)(tsm_phase(claim.state) == JOB_TAKEN) << 62;
-    if ((JOB_IN_HAND >> tsm_phase(claim.state) & 1) && rank < choice->rank)
-        *choice = (struct choice){choice->queue, claim, rank};
+    struct job_choice *choice = context;
+    uint64_t rank = LOAD(snapshot.block->number, relaxed) |
+                    (uint64_t)!is_mine(choice->queue, snapshot.state) << 63 |
+                    (uint64_t)(tsm_phase(snapshot.state) == JOB_TAKEN) << 62;
+    if ((JOB_WITH_TAKER >> tsm_phase(snapshot.state) & 1) && rank < choice->rank)
+        *choice = (struct job_choice){choice->queue, snapshot, rank};
     return 0;
 }
 
 static TSM_COLD int finish_any_job(struct tenshm_queue *queue)
 {
-    struct choice choice;
+    struct job_choice choice;
     do {
-        choice = (struct choice){.queue = queue, .rank = UINT64_MAX};
-        TSM_TRY(tsm_heap_each(&queue->channel.heap, prefer_own_and_oldest, &choice));
-        if (!choice.claim.block)
+        choice = (struct job_choice){.queue = queue, .rank = UINT64_MAX};
+        TSM_TRY(tsm_heap_for_each(&queue->channel.heap, prefer_own_and_oldest, &choice));
+        if (!choice.snapshot.block)
             return fail_finished(queue);
-    } while (!try_finish(queue, choice.claim, false));
+    } while (!try_finish(queue, choice.snapshot, false));
     return 0;
 }
 
 /* A job that is not named, and that another process took: any taker's will have to do. */
-static TSM_COLD void relieve_a_taker(struct tenshm_queue *queue)
+static TSM_COLD void count_down_any_taker(struct tenshm_queue *queue)
 {
-    if (queue_count_down(&queue->shared->handed_on))
+    if (queue_count_down(&queue->shared->pending_of_departed))
         return;
-    for (unsigned i = tsm_shelf_count(&queue->seats.shelf); i-- > 0;) {
-        struct queue_seat *seat = tsm_shelf_at(&queue->seats.shelf, i);
-        if (seat && queue_count_down(&seat->held))
+    for (unsigned i = tsm_slab_array_count(&queue->participants.entries); i-- > 0;) {
+        struct queue_participant *participant = tsm_slab_array_at(&queue->participants.entries, i);
+        if (participant && queue_count_down(&participant->pending))
             return;
     }
 }
 
-TSM_HOT void relieve_its_taker(struct tenshm_queue *queue, const struct tenshm_job *job)
+TSM_HOT void count_down_its_taker(struct tenshm_queue *queue, const struct tenshm_job *job)
 {
-    unsigned index = job->taker & TSM_NO_SEAT;
-    struct queue_seat *seat = index < tsm_shelf_count(&queue->seats.shelf)
-                                  ? tsm_shelf_at(&queue->seats.shelf, index)
-                                  : NULL;
-    if (!seat || (uint16_t)LOAD(seat->tenancy, relaxed) != job->taker >> 16)
-        queue_count_down(&queue->shared->handed_on);
-    else if (!queue_count_down(&seat->held))
-        relieve_a_taker(queue); /* A call that named no job has relieved this one. */
+    unsigned index = job->taker & TSM_NO_PARTICIPANT;
+    struct queue_participant *participant =
+        index < tsm_slab_array_count(&queue->participants.entries)
+            ? tsm_slab_array_at(&queue->participants.entries, index)
+            : NULL;
+    if (!participant || (uint16_t)LOAD(participant->generation, relaxed) != job->taker >> 16)
+        queue_count_down(&queue->shared->pending_of_departed);
+    else if (!queue_count_down(&participant->pending))
+        count_down_any_taker(queue); /* A call that named no job has relieved this one. */
 }
 
 static int count_one_finished(struct tenshm_queue *queue, const struct tenshm_job *job)
@@ -140,30 +144,30 @@ static int count_one_finished(struct tenshm_queue *queue, const struct tenshm_jo
     } while (UNLIKELY(!CAS(queue->shared->finished, finished, finished + 1, release)));
     tsm_fault_point("queue-counted");
     if (job)
-        relieve_its_taker(queue, job);
-    else if (UNLIKELY(!queue_count_down(&queue->seat->held)))
-        relieve_a_taker(queue);
+        count_down_its_taker(queue, job);
+    else if (UNLIKELY(!queue_count_down(&queue->participant->pending)))
+        count_down_any_taker(queue);
     return 0;
 }
 
 /* Wake those who wait for all jobs to finish, if that may have happened. */
-static void announce(struct tenshm_queue *queue)
+static void wake_if_settled(struct tenshm_queue *queue)
 {
     struct shared_queue *shared = queue->shared;
     struct queue_end last;
     if (queue_find_last(queue, &last) < 0 ||
         (LOAD(shared->finished, relaxed) < last.id &&
-         (!LOAD(shared->disturbed, relaxed) || tenshm_queue_size(queue))))
+         (!LOAD(shared->had_failure, relaxed) || tenshm_queue_size(queue))))
         return;
-    tsm_bell_ring(&shared->settled);
+    tsm_wakeup_all(&shared->settled);
     if (last.next == LINK_SHUT)
-        tsm_bell_ring(&shared->jobs);
+        tsm_wakeup_all(&shared->jobs);
 }
 
 int tenshm_queue_done(struct tenshm_queue *queue, const struct tenshm_job *job)
 {
     struct shared_queue *shared = queue->shared;
-    TSM_TRY(queue_sit(queue, QUEUE_SEATED));
+    TSM_TRY(queue_ensure_role(queue, QUEUE_REGISTERED));
     if (queue->redeliver) {
         TSM_TRY(job ? finish_job(queue, job) : finish_any_job(queue));
         tsm_fault_point("queue-finished");
@@ -173,9 +177,9 @@ int tenshm_queue_done(struct tenshm_queue *queue, const struct tenshm_job *job)
             tenshm_queue_release(queue, job);
         TSM_TRY(count_one_finished(queue, job));
     }
-    if (tsm_bell_has_sleepers(&shared->settled) ||
-        (queue->redeliver && tsm_bell_has_sleepers(&shared->jobs)))
-        announce(queue);
+    if (tsm_wakeup_has_sleepers(&shared->settled) ||
+        (queue->redeliver && tsm_wakeup_has_sleepers(&shared->jobs)))
+        wake_if_settled(queue);
     return 0;
 }
 
@@ -190,15 +194,15 @@ static int all_are_counted(struct tenshm_queue *queue)
 int tsm_queue_is_settled(struct tenshm_queue *queue)
 {
     int counted = all_are_counted(queue);
-    if (counted || !LOAD(queue->shared->disturbed, acquire))
+    if (counted || !LOAD(queue->shared->had_failure, acquire))
         return counted;
     struct queue_end head;
-    struct tsm_claim job;
+    struct tsm_block_snapshot job;
     TSM_TRY(queue_find_first(queue, &head, &job));
     if (queue_end_has_next(&head))
         return 0;
     /* An unfinished job keeps its block, so one pass cannot miss it. */
-    int found = tsm_heap_find(&queue->channel.heap, JOB_IN_HAND | 1U << JOB_RETRY,
+    int found = tsm_heap_find(&queue->channel.heap, JOB_WITH_TAKER | 1U << JOB_RETRY,
                               &queue->unfinished_cursor, &job);
     if (found)
         return found < 0 ? found : 0;
@@ -211,9 +215,9 @@ int tsm_queue_is_settled(struct tenshm_queue *queue)
 static int poll_redelivering(struct tenshm_queue *queue)
 {
     int settled = tsm_queue_is_settled(queue);
-    if (settled <= 0 || !LOAD(queue->shared->disturbed, acquire))
+    if (settled <= 0 || !LOAD(queue->shared->had_failure, acquire))
         return settled;
-    struct tsm_claim job;
+    struct tsm_block_snapshot job;
     int failed = tsm_heap_find(&queue->channel.heap, 1U << JOB_FAILED, &queue->failed_cursor, &job);
     if (failed <= 0)
         return failed ? failed : 1;
@@ -223,11 +227,11 @@ static int poll_redelivering(struct tenshm_queue *queue)
 }
 
 /* A killed taker answers for none, even if whoever cleans its seat has been stopped. */
-static uint64_t count_held(struct queue_seat *seat)
+static uint64_t count_pending(struct queue_participant *participant)
 {
-    uint64_t held = LOAD(seat->held, acquire);
-    bool has_left = LOAD(seat->seat.roles, acquire) & TSM_LEFT;
-    return !has_left && (LOAD(seat->seat.ticket, acquire) & TSM_RESCUED) ? 0 : held;
+    uint64_t pending = LOAD(participant->pending, acquire);
+    bool has_left = LOAD(participant->base.roles, acquire) & TSM_LEFT;
+    return !has_left && (LOAD(participant->base.member_id, acquire) & TSM_HELPED) ? 0 : pending;
 }
 
 /*
@@ -239,13 +243,13 @@ static int count_lost(struct tenshm_queue *queue, int64_t *out)
 {
     uint64_t lost;
     TSM_TRY(tsm_queue_count_taken(queue, &lost));
-    for (unsigned i = tsm_shelf_count(&queue->seats.shelf); i-- > 0;) {
-        struct queue_seat *seat = tsm_shelf_at(&queue->seats.shelf, i);
-        if (!seat)
-            return tsm_unmapped();
-        lost -= count_held(seat);
+    for (unsigned i = tsm_slab_array_count(&queue->participants.entries); i-- > 0;) {
+        struct queue_participant *participant = tsm_slab_array_at(&queue->participants.entries, i);
+        if (!participant)
+            return tsm_map_error();
+        lost -= count_pending(participant);
     }
-    lost -= LOAD(queue->shared->handed_on, acquire);
+    lost -= LOAD(queue->shared->pending_of_departed, acquire);
     *out = (int64_t)(lost - LOAD(queue->shared->finished, acquire));
     return 0;
 }
@@ -253,7 +257,7 @@ static int count_lost(struct tenshm_queue *queue, int64_t *out)
 static int poll_counting(struct tenshm_queue *queue)
 {
     int counted = all_are_counted(queue);
-    if (counted || !LOAD(queue->shared->disturbed, acquire))
+    if (counted || !LOAD(queue->shared->had_failure, acquire))
         return counted;
     int64_t lost;
     TSM_TRY(count_lost(queue, &lost));
@@ -268,19 +272,20 @@ static int poll_counting(struct tenshm_queue *queue)
 static int poll_settled(void *context)
 {
     struct tenshm_queue *queue = context;
-    int peers = tsm_queue_check_peers(queue, TSM_TAKER); /* First: they may have finished it all. */
+    int peers =
+        tsm_queue_require_peer(queue, TSM_TAKER); /* First: they may have finished it all. */
     int settled = queue->redeliver ? poll_redelivering(queue) : poll_counting(queue);
     return settled ? settled : peers;
 }
 
 int tenshm_queue_join(struct tenshm_queue *queue, double timeout)
 {
-    TSM_TRY(queue_sit(queue, QUEUE_SEATED));
-    return tsm_bell_wait(&(struct tsm_waiter){.bell = &queue->shared->settled,
-                                              .poll = poll_settled,
-                                              .patrol = tsm_queue_patrol,
-                                              .context = queue,
-                                              .timed_out = "the queue has unfinished jobs",
-                                              .pauses = TSM_PAUSES_PER_MICROSECOND},
-                         &(struct tsm_limit){timeout});
+    TSM_TRY(queue_ensure_role(queue, QUEUE_REGISTERED));
+    return tsm_wakeup_wait(&(struct tsm_waiter){.wakeup = &queue->shared->settled,
+                                                .poll = poll_settled,
+                                                .check_peers = tsm_queue_check_peers,
+                                                .context = queue,
+                                                .timeout_message = "the queue has unfinished jobs",
+                                                .pauses = TSM_PAUSES_PER_MICROSECOND},
+                           &(struct tsm_time_limit){timeout});
 }

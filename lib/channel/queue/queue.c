@@ -27,19 +27,20 @@ static void attach(struct tenshm_queue *queue)
 {
     queue->shared = (struct shared_queue *)queue->channel.shared;
     queue->max_jobs = queue->shared->max_jobs;
-    queue->stretch = queue->max_jobs < 32 ? 0 : (uint64_t)1 << tsm_log2(queue->max_jobs / 4);
+    queue->bulk_size = queue->max_jobs < 32 ? 0 : (uint64_t)1 << tsm_log2(queue->max_jobs / 4);
     queue->redeliver = queue->shared->redeliver;
     queue->channel.heap.reusable = is_off_the_list;
-    tsm_queue_attach_seats(queue);
+    tsm_queue_attach_participants(queue);
 }
 
 static int start_list(struct tenshm_queue *queue)
 {
-    struct tsm_claim anchor;
-    TSM_TRY(tsm_heap_allocate(&queue->channel.heap, 0, TSM_NO_SEAT, &anchor));
-    STORE(anchor.block->state, tsm_state(anchor.state, JOB_ANCHOR, TSM_NO_SEAT), relaxed);
-    STORE(queue->shared->head, link_to(0, anchor.ref), relaxed);
-    STORE(queue->shared->tail, link_to(0, anchor.ref), relaxed);
+    struct tsm_block_snapshot sentinel;
+    TSM_TRY(tsm_heap_allocate(&queue->channel.heap, 0, TSM_NO_PARTICIPANT, &sentinel));
+    STORE(sentinel.block->state, tsm_state(sentinel.state, JOB_SENTINEL, TSM_NO_PARTICIPANT),
+          relaxed);
+    STORE(queue->shared->head, link_to(0, sentinel.ref), relaxed);
+    STORE(queue->shared->tail, link_to(0, sentinel.ref), relaxed);
     return 0;
 }
 
@@ -60,7 +61,7 @@ int tenshm_queue_create(const char *name, const struct tenshm_queue_options *opt
     shared->patient = chosen.patient;
     attach(queue);
     TSM_TRY(start_list(queue));
-    TSM_TRY(tsm_segment_publish(&queue->channel.space.segment, chosen.flags));
+    TSM_TRY(tsm_segment_publish(&queue->channel.file.segment, chosen.flags));
     *out = TSM_TAKE(queue);
     return 0;
 }
@@ -80,8 +81,8 @@ int tenshm_queue_open(const char *name, double timeout, struct tenshm_queue **ou
 
 void tenshm_queue_leave(struct tenshm_queue *queue)
 {
-    if (queue_has_role(queue, QUEUE_SEATED))
-        FETCH(or, queue->seat->seat.roles, TSM_LEFT, release);
+    if (queue_has_role(queue, QUEUE_REGISTERED))
+        FETCH(or, queue->participant->base.roles, TSM_LEFT, release);
     tsm_channel_leave(&queue->channel);
 }
 
@@ -89,9 +90,10 @@ void tenshm_queue_close(struct tenshm_queue *queue)
 {
     if (!queue)
         return;
-    if (queue_has_role(queue, QUEUE_SEATED)) {
+    if (queue_has_role(queue, QUEUE_REGISTERED)) {
         tenshm_queue_leave(queue);
-        tsm_roster_vacate(&queue->seats, queue->seat_index); /* Or another does, once we close. */
+        tsm_participants_remove(&queue->participants,
+                                queue->participant_index); /* Or another does, once we close. */
     }
     tsm_channel_close(&queue->channel);
     free(queue);
@@ -104,7 +106,7 @@ const char *tenshm_queue_name(const struct tenshm_queue *queue)
 
 uint64_t tenshm_queue_id(const struct tenshm_queue *queue)
 {
-    return queue->channel.space.segment.id;
+    return queue->channel.file.segment.id;
 }
 
 int tsm_queue_fail_shut(struct tenshm_queue *queue)
@@ -120,17 +122,17 @@ int tenshm_queue_shutdown(struct tenshm_queue *queue)
         TSM_TRY(queue_find_last(queue, &last));
     while (!last.next &&
            !CAS(last.block->next, link_to(last.id, 0), link_to(last.id, LINK_SHUT), seq_cst));
-    tsm_bell_ring(&queue->shared->jobs);
-    tsm_bell_ring(&queue->shared->room);
-    tsm_bell_ring(&queue->shared->stretch_of_room);
+    tsm_wakeup_all(&queue->shared->jobs);
+    tsm_wakeup_all(&queue->shared->room);
+    tsm_wakeup_all(&queue->shared->bulk_room);
     return 0;
 }
 
 /* The tail is read first, so the two were never further apart than this says. */
-static int measure(struct tenshm_queue *queue, struct queue_end *last, uint64_t *waiting)
+static int count_waiting(struct tenshm_queue *queue, struct queue_end *last, uint64_t *waiting)
 {
     struct queue_end head;
-    struct tsm_claim first;
+    struct tsm_block_snapshot first;
     TSM_TRY(queue_find_last(queue, last));
     TSM_TRY(queue_find_first(queue, &head, &first));
     *waiting = last->id > head.id ? last->id - head.id : 0;
@@ -141,13 +143,13 @@ uint64_t tenshm_queue_size(struct tenshm_queue *queue)
 {
     struct queue_end last;
     uint64_t waiting;
-    return measure(queue, &last, &waiting) < 0 ? 0 : waiting;
+    return count_waiting(queue, &last, &waiting) < 0 ? 0 : waiting;
 }
 
-static int count_job(void *context, struct tsm_claim claim)
+static int count_job(void *context, struct tsm_block_snapshot snapshot)
 {
     struct tenshm_queue_stats *stats = context;
-    unsigned phase = tsm_phase(claim.state);
+    unsigned phase = tsm_phase(snapshot.state);
     stats->unfinished += phase >= JOB_TAKEN;
     stats->waiting += phase == JOB_RETRY;
     stats->failed += phase == JOB_FAILED;
@@ -158,20 +160,21 @@ int tenshm_queue_stats(struct tenshm_queue *queue, struct tenshm_queue_stats *ou
 {
     struct shared_queue *shared = queue->shared;
     struct tenshm_queue_stats stats = {
-        .producers = tsm_roster_count_alive(&queue->seats, TSM_PRODUCER),
-        .takers = tsm_roster_count_alive(&queue->seats, TSM_TAKER),
+        .producers = tsm_participants_count_alive(&queue->participants, TSM_PRODUCER),
+        .takers = tsm_participants_count_alive(&queue->participants, TSM_TAKER),
         .max_jobs = queue->max_jobs,
         .redeliver = queue->redeliver,
     };
     uint64_t finished = LOAD(shared->finished, acquire); /* Before the tail, so never above it. */
     struct queue_end last;
-    TSM_TRY(measure(queue, &last, &stats.waiting));
+    TSM_TRY(count_waiting(queue, &last, &stats.waiting));
     stats.put = last.id;
     stats.ended = last.next == LINK_SHUT;
     stats.unfinished = last.id - finished;
-    if (queue->redeliver && (LOAD(shared->disturbed, acquire) || queue_may_have_retries(shared))) {
+    if (queue->redeliver &&
+        (LOAD(shared->had_failure, acquire) || queue_may_have_retries(shared))) {
         stats.unfinished = stats.waiting;
-        TSM_TRY(tsm_heap_each(&queue->channel.heap, count_job, &stats));
+        TSM_TRY(tsm_heap_for_each(&queue->channel.heap, count_job, &stats));
     }
     *out = stats;
     return 0;

@@ -14,15 +14,16 @@
 #include "channel/common/participants.h"
 
 enum {
-    JOB_READ = TSM_OTHER_PHASES, /* Its taker uses the data, and nothing else needs the block. */
-    JOB_ANCHOR,                  /* Job 0, which starts the list. */
+    JOB_READING =
+        TSM_FIRST_CUSTOM_PHASE, /* Its taker uses the data, and nothing else needs the block. */
+    JOB_SENTINEL,               /* Job 0, which starts the list. */
     /* Only in a queue that redelivers, and all unfinished: */
     JOB_TAKEN, /* Its taker uses the data. */
     JOB_HELD,  /* Its taker has released the data. */
     JOB_RETRY,
     JOB_FAILED,
 };
-#define JOB_IN_HAND (1U << JOB_TAKEN | 1U << JOB_HELD)
+#define JOB_WITH_TAKER (1U << JOB_TAKEN | 1U << JOB_HELD)
 
 TSM_HOT unsigned job_attempt(uint64_t state)
 {
@@ -51,29 +52,30 @@ TSM_HOT tsm_ref link_ref(tsm_link link)
     return (tsm_ref)link;
 }
 
-struct queue_seat {
-    TSM_APART struct tsm_seat seat;
+struct queue_participant {
+    TSM_CACHE_ALIGNED struct tsm_participant base;
     /* Without redelivery: at least the jobs that its occupant took and nobody has called done. */
-    _Atomic uint64_t held;
-    _Atomic uint32_t tenancy; /* Changes with its occupant. */
+    _Atomic uint64_t pending;
+    _Atomic uint32_t generation; /* Changes with its occupant. */
 };
 
 struct shared_queue {
     struct tsm_shared_channel channel;
-    struct tsm_shared_roster seats;
-    _Atomic uint64_t handed_on; /* What `held` was, for takers that left in good order. */
+    struct tsm_shared_participants participants;
+    _Atomic uint64_t pending_of_departed; /* What `held` was, for takers that left in good order. */
 
-    TSM_APART _Atomic tsm_link tail;
-    TSM_APART _Atomic tsm_link head;
+    TSM_CACHE_ALIGNED _Atomic tsm_link tail;
+    TSM_CACHE_ALIGNED _Atomic tsm_link head;
     /* Calls of done. With redelivery it is behind for good if a caller dies before counting. */
     _Atomic uint64_t finished;
 
     /* Read by every call, and seldom written. */
-    TSM_APART struct tsm_bell jobs;
-    struct tsm_bell room, stretch_of_room, settled;
+    TSM_CACHE_ALIGNED struct tsm_wakeup jobs;
+    struct tsm_wakeup room, bulk_room, settled;
     /* There may be a JOB_RETRY while these differ. */
     _Atomic uint32_t retries_made, retries_cleared;
-    _Atomic uint8_t disturbed; /* Someone died or a job failed, so the counters may not tell all. */
+    _Atomic uint8_t
+        had_failure; /* Someone died or a job failed, so the counters may not tell all. */
     /* Written once, by the creator. */
     uint8_t redeliver, patient;
     uint64_t max_jobs;
@@ -83,17 +85,17 @@ struct tenshm_queue {
     struct tsm_channel channel;
     struct shared_queue *shared;
     uint64_t max_jobs;
-    uint64_t stretch; /* A power of two, about a quarter of that. 0 if the queue is short. */
+    uint64_t bulk_size; /* A power of two, about a quarter of that. 0 if the queue is short. */
     bool redeliver;
-    struct tsm_roster seats;
+    struct tsm_participants participants;
 
     /* A fork epoch above this process's roles. It and the next two change under the fork lock. */
-    _Atomic uint64_t seated;
-    struct queue_seat *seat;
-    unsigned seat_index;
+    _Atomic uint64_t epoch_and_roles;
+    struct queue_participant *participant;
+    unsigned participant_index;
 
-    TSM_APART _Atomic uint64_t known_taken; /* Some earlier count of taken jobs. */
-    _Atomic uint64_t borrowed; /* At least the blocks that name this process as their taker. */
+    TSM_CACHE_ALIGNED _Atomic uint64_t known_taken; /* Some earlier count of taken jobs. */
+    _Atomic uint64_t taken_blocks; /* At least the blocks that name this process as their taker. */
     _Atomic tsm_ref retry_cursor, failed_cursor, unfinished_cursor;
 };
 
@@ -111,7 +113,7 @@ TSM_HOT int queue_read_end(struct tenshm_queue *queue, _Atomic tsm_link *end, st
         /* Each acquire pairs with a release that linked a block, or moved an end to it. */
         out->link = LOAD(*end, acquire);
         if (UNLIKELY(!(out->block = tsm_heap_at(&queue->channel.heap, link_ref(out->link)))))
-            return tsm_unmapped();
+            return tsm_map_error();
         out->id = LOAD(out->block->number, acquire);
         tsm_link next = LOAD(out->block->next, acquire);
         out->next = link_ref(next);
@@ -145,7 +147,7 @@ TSM_HOT int queue_find_last(struct tenshm_queue *queue, struct queue_end *out)
 
 /* The head, moved past every taken job, and the oldest job that waits, if there is a next. */
 TSM_HOT int queue_find_first(struct tenshm_queue *queue, struct queue_end *head,
-                             struct tsm_claim *job)
+                             struct tsm_block_snapshot *job)
 {
     for (;;) {
         TSM_TRY(queue_read_end(queue, &queue->shared->head, head));
@@ -153,9 +155,9 @@ TSM_HOT int queue_find_first(struct tenshm_queue *queue, struct queue_end *head,
             return 0;
         job->ref = head->next;
         if (UNLIKELY(!(job->block = tsm_heap_at(&queue->channel.heap, job->ref))))
-            return tsm_unmapped();
+            return tsm_map_error();
         job->state = LOAD(job->block->state, acquire);
-        if (UNLIKELY(tsm_phase(job->state) != TSM_OFFERED))
+        if (UNLIKELY(tsm_phase(job->state) != TSM_BLOCK_FILLED))
             queue_advance(&queue->shared->head, head);
         /* While the head stays, that state is this job's and not that of a later use. */
         else if (LIKELY(LOAD(queue->shared->head, relaxed) == head->link))
@@ -167,25 +169,26 @@ TSM_HOT int queue_find_first(struct tenshm_queue *queue, struct queue_end *head,
  * After a lost race. Two cores that work at one end of the list slow each other several times over,
  * so let the winner run on, and give this core to someone who may work at the other end.
  */
-static inline void queue_give_way(void)
+static inline void queue_yield_after_race(void)
 {
     sched_yield();
 }
 
-#define QUEUE_SEATED 0x80 /* Counts as a role in `seated`. */
+#define QUEUE_REGISTERED 0x80 /* Counts as a role in `seated`. */
 
-int tsm_queue_sit(struct tenshm_queue *queue, unsigned role);
+int tsm_queue_register(struct tenshm_queue *queue, unsigned role);
 
 TSM_HOT bool queue_has_role(struct tenshm_queue *queue, unsigned role)
 {
-    uint64_t seated = LOAD(queue->seated, acquire); /* Pairs with tsm_queue_sit(). */
-    return seated >> 32 == tsm_fork_epoch && (seated & role);
+    uint64_t epoch_and_roles =
+        LOAD(queue->epoch_and_roles, acquire); /* Pairs with tsm_queue_sit(). */
+    return epoch_and_roles >> 32 == tsm_fork_epoch && (epoch_and_roles & role);
 }
 
 /* See that this process has a seat, and `role` in it. */
-TSM_HOT int queue_sit(struct tenshm_queue *queue, unsigned role)
+TSM_HOT int queue_ensure_role(struct tenshm_queue *queue, unsigned role)
 {
-    return LIKELY(queue_has_role(queue, role)) ? 0 : tsm_queue_sit(queue, role);
+    return LIKELY(queue_has_role(queue, role)) ? 0 : tsm_queue_register(queue, role);
 }
 
 TSM_HOT bool queue_may_have_retries(struct shared_queue *shared)
@@ -209,11 +212,11 @@ int tsm_queue_count_taken(struct tenshm_queue *queue, uint64_t *out);
 int tsm_queue_fail_shut(struct tenshm_queue *queue);
 
 /* queue-recover.c */
-void tsm_queue_attach_seats(struct tenshm_queue *queue);
+void tsm_queue_attach_participants(struct tenshm_queue *queue);
 /* Look for the dead, if a tick has passed. The caller has a seat. */
-int tsm_queue_patrol(void *queue);
+int tsm_queue_check_peers(void *queue);
 /* -EOWNERDEAD if a wait for those with `role` is in vain. */
-int tsm_queue_check_peers(struct tenshm_queue *queue, unsigned role);
+int tsm_queue_require_peer(struct tenshm_queue *queue, unsigned role);
 
 /* queue-done.c */
 /* With redelivery: 1 if every job is finished or failed. */

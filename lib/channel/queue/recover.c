@@ -1,176 +1,180 @@
 /* Taking a seat at a queue, and putting right what its occupant leaves behind. */
 #include "channel/queue/queue.h"
 
-static int sit_locked(struct tenshm_queue *queue, unsigned role)
+static int register_locked(struct tenshm_queue *queue, unsigned role)
 {
-    uint64_t seated = LOAD(queue->seated, relaxed);
-    if (!queue_has_role(queue, QUEUE_SEATED)) {
-        struct tsm_seat *seat;
-        TSM_TRY(tsm_roster_sit(&queue->seats, &queue->seat_index, &seat));
-        queue->seat = (struct queue_seat *)seat;
-        STORE(queue->borrowed, 0, relaxed); /* Any were a parent's. */
-        seated = (uint64_t)tsm_fork_epoch << 32 | QUEUE_SEATED;
+    uint64_t epoch_and_roles = LOAD(queue->epoch_and_roles, relaxed);
+    if (!queue_has_role(queue, QUEUE_REGISTERED)) {
+        struct tsm_participant *participant;
+        TSM_TRY(
+            tsm_participants_add(&queue->participants, &queue->participant_index, &participant));
+        queue->participant = (struct queue_participant *)participant;
+        STORE(queue->taken_blocks, 0, relaxed); /* Any were a parent's. */
+        epoch_and_roles = (uint64_t)tsm_fork_epoch << 32 | QUEUE_REGISTERED;
     }
-    if (role != QUEUE_SEATED)
-        FETCH(or, queue->seat->seat.roles, role, release);
-    STORE(queue->seated, seated | role, release);
+    if (role != QUEUE_REGISTERED)
+        FETCH(or, queue->participant->base.roles, role, release);
+    STORE(queue->epoch_and_roles, epoch_and_roles | role, release);
     return 0;
 }
 
-int tsm_queue_sit(struct tenshm_queue *queue, unsigned role)
+int tsm_queue_register(struct tenshm_queue *queue, unsigned role)
 {
     tsm_fork_lock();
-    int result = sit_locked(queue, role);
+    int result = register_locked(queue, role);
     tsm_fork_unlock();
     return result;
 }
 
-struct leftovers {
+struct job_cleanup {
     struct tenshm_queue *queue;
-    unsigned seat;
-    _Atomic uint64_t *ticket; /* The seat's. */
+    unsigned index;
+    _Atomic uint64_t *member_id; /* The seat's. */
 };
 
 /* The tail comes first: if it has passed the job, then the job has a next by the time we look. */
-static int was_linked(struct tenshm_queue *queue, const struct tsm_claim *job)
+static int was_linked(struct tenshm_queue *queue, const struct tsm_block_snapshot *job)
 {
     struct queue_end last;
     TSM_TRY(queue_find_last(queue, &last));
     return link_ref(last.link) == job->ref || link_ref(LOAD(job->block->next, acquire));
 }
 
-static int drop_unless_linked(const struct leftovers *leftovers, struct tsm_claim job)
+static int drop_unless_linked(const struct job_cleanup *cleanup, struct tsm_block_snapshot job)
 {
-    int linked = was_linked(leftovers->queue, &job);
+    int linked = was_linked(cleanup->queue, &job);
     FENCE(acquire);
     /* If its state has changed, it was linked and taken, and what we read is of a later use. */
     if (linked || LOAD(job.block->state, relaxed) != job.state)
         return linked < 0 ? linked : 0;
     STORE(job.block->number, 0, relaxed);
-    tsm_heap_free(&leftovers->queue->channel.heap, job, leftovers->seat);
+    tsm_heap_free(&cleanup->queue->channel.heap, job, cleanup->index);
     return 0;
 }
 
-static bool hand_back(struct shared_queue *shared, struct tsm_claim job)
+static bool return_for_retry(struct shared_queue *shared, struct tsm_block_snapshot job)
 {
     uint64_t attempts = job_attempt(job.state);
     bool failed = attempts == TENSHM_MAX_ATTEMPTS;
     if (failed)
-        STORE(shared->disturbed, true, release);
+        STORE(shared->had_failure, true, release);
     uint64_t state = (job.state & -TSM_GENERATION) + attempts * TSM_ATTEMPT;
     return CAS(job.block->state, job.state,
-               tsm_state(state, failed ? JOB_FAILED : JOB_RETRY, TSM_NO_SEAT), acq_rel);
+               tsm_state(state, failed ? JOB_FAILED : JOB_RETRY, TSM_NO_PARTICIPANT), acq_rel);
 }
 
-static int clean_block(void *context, struct tsm_claim job)
+static int clean_block(void *context, struct tsm_block_snapshot job)
 {
-    const struct leftovers *leftovers = context;
-    struct tenshm_queue *queue = leftovers->queue;
+    const struct job_cleanup *cleanup = context;
+    struct tenshm_queue *queue = cleanup->queue;
     /* Another process may be calling the job done, so look again after each lost race. */
-    for (; tsm_phase(job.state) != TSM_FREE && tsm_owner(job.state) == leftovers->seat;
+    for (; tsm_phase(job.state) != TSM_BLOCK_FREE && tsm_owner(job.state) == cleanup->index;
          job.state = LOAD(job.block->state, acquire)) {
-        if (tsm_phase(job.state) == TSM_OFFERED)
-            return drop_unless_linked(leftovers, job);
-        if (JOB_IN_HAND >> tsm_phase(job.state) & 1
-                ? hand_back(queue->shared, job)
-                : tsm_heap_free(&queue->channel.heap, job, leftovers->seat))
+        if (tsm_phase(job.state) == TSM_BLOCK_FILLED)
+            return drop_unless_linked(cleanup, job);
+        if (JOB_WITH_TAKER >> tsm_phase(job.state) & 1
+                ? return_for_retry(queue->shared, job)
+                : tsm_heap_free(&queue->channel.heap, job, cleanup->index))
             break;
     }
     return 0;
 }
 
-static int go_through_blocks(struct tenshm_queue *queue, struct tsm_seat *seat, unsigned index,
-                             int (*visit)(void *context, struct tsm_claim job))
+static int recover_blocks(struct tenshm_queue *queue, struct tsm_participant *participant,
+                          unsigned index,
+                          int (*visit)(void *context, struct tsm_block_snapshot job))
 {
     struct queue_end head;
-    struct tsm_claim first;
+    struct tsm_block_snapshot first;
     TSM_TRY(queue_find_first(queue, &head, &first)); /* Past a job that it had just taken. */
-    TSM_TRY(tsm_heap_each(&queue->channel.heap, visit,
-                          &(struct leftovers){queue, index, &seat->ticket}));
-    tsm_fault_point("queue-handed-back");
+    TSM_TRY(tsm_heap_for_each(&queue->channel.heap, visit,
+                              &(struct job_cleanup){queue, index, &participant->member_id}));
+    tsm_fault_point("queue-blocks-recovered");
     /* Even if we found none: whoever was here before us may have died or stopped just here. */
     if (queue->redeliver)
         FETCH(add, queue->shared->retries_made, 1, release);
     return 0;
 }
 
-static int clean_seat(struct tsm_channel *channel, struct tsm_seat *seat, unsigned index)
+static int clean_participant(struct tsm_channel *channel, struct tsm_participant *participant,
+                             unsigned index)
 {
     struct tenshm_queue *queue = (struct tenshm_queue *)channel;
     struct shared_queue *shared = queue->shared;
-    bool own = queue_has_role(queue, QUEUE_SEATED) && index == queue->seat_index;
-    if (!own || LOAD(queue->borrowed, relaxed))
-        TSM_TRY(go_through_blocks(queue, seat, index, clean_block));
+    bool own = queue_has_role(queue, QUEUE_REGISTERED) && index == queue->participant_index;
+    if (!own || LOAD(queue->taken_blocks, relaxed))
+        TSM_TRY(recover_blocks(queue, participant, index, clean_block));
     if (!own)
-        STORE(shared->disturbed, true, release);
-    FETCH(add, ((struct queue_seat *)seat)->tenancy, 1, relaxed);
-    _Atomic uint64_t *held = &((struct queue_seat *)seat)->held;
-    if (LOAD(seat->roles, relaxed) & TSM_LEFT)
-        FETCH(add, shared->handed_on, LOAD(*held, relaxed), release);
-    STORE(*held, 0, release); /* Pairs with count_lost(). */
+        STORE(shared->had_failure, true, release);
+    FETCH(add, ((struct queue_participant *)participant)->generation, 1, relaxed);
+    _Atomic uint64_t *pending = &((struct queue_participant *)participant)->pending;
+    if (LOAD(participant->roles, relaxed) & TSM_LEFT)
+        FETCH(add, shared->pending_of_departed, LOAD(*pending, relaxed), release);
+    STORE(*pending, 0, release); /* Pairs with count_lost(). */
     return 0;
 }
 
 /* A job that was the seat's before a moment at which it was being cleaned is a dead taker's. */
-static int rescue_job(void *context, struct tsm_claim job)
+static int help_return_job(void *context, struct tsm_block_snapshot job)
 {
-    const struct leftovers *leftovers = context;
-    if ((JOB_IN_HAND >> tsm_phase(job.state) & 1) && tsm_owner(job.state) == leftovers->seat &&
-        (LOAD(*leftovers->ticket, relaxed) & TSM_CLEANING)) /* The state was acquired first. */
-        hand_back(leftovers->queue->shared, job);
+    const struct job_cleanup *cleanup = context;
+    if ((JOB_WITH_TAKER >> tsm_phase(job.state) & 1) && tsm_owner(job.state) == cleanup->index &&
+        (LOAD(*cleanup->member_id, relaxed) & TSM_CLEANING)) /* The state was acquired first. */
+        return_for_retry(cleanup->queue->shared, job);
     return 0;
 }
 
-static int rescue_seat(struct tsm_channel *channel, struct tsm_seat *seat, unsigned index)
+static int help_clean_participant(struct tsm_channel *channel, struct tsm_participant *participant,
+                                  unsigned index)
 {
     struct tenshm_queue *queue = (struct tenshm_queue *)channel;
-    TSM_TRY(go_through_blocks(queue, seat, index, rescue_job));
-    STORE(queue->shared->disturbed, true, release);
+    TSM_TRY(recover_blocks(queue, participant, index, help_return_job));
+    STORE(queue->shared->had_failure, true, release);
     return 0;
 }
 
 static void wake_everyone(struct tsm_channel *channel)
 {
     struct shared_queue *shared = ((struct tenshm_queue *)channel)->shared;
-    if (!LOAD(shared->disturbed, relaxed) && !queue_may_have_retries(shared))
+    if (!LOAD(shared->had_failure, relaxed) && !queue_may_have_retries(shared))
         return;
     /* Each that is woken passes it on, if there is anything to pass on. */
-    tsm_bell_ring_one(&shared->jobs);
-    tsm_bell_ring_one(&shared->room);
-    tsm_bell_ring(&shared->settled);
+    tsm_wakeup_one(&shared->jobs);
+    tsm_wakeup_one(&shared->room);
+    tsm_wakeup_all(&shared->settled);
 }
 
-void tsm_queue_attach_seats(struct tenshm_queue *queue)
+void tsm_queue_attach_participants(struct tenshm_queue *queue)
 {
-    tsm_roster_attach(&queue->seats, &queue->channel, &queue->shared->seats,
-                      sizeof(struct queue_seat));
-    queue->seats.clean = clean_seat;
-    queue->seats.rescue = rescue_seat;
-    queue->seats.vacated = wake_everyone;
+    tsm_participants_attach(&queue->participants, &queue->channel, &queue->shared->participants,
+                            sizeof(struct queue_participant));
+    queue->participants.clean = clean_participant;
+    queue->participants.help = help_clean_participant;
+    queue->participants.on_removed = wake_everyone;
 }
 
 int tenshm_queue_recover(struct tenshm_queue *queue)
 {
-    return tsm_roster_reap(&queue->seats);
+    return tsm_participants_reap(&queue->participants);
 }
 
-int tsm_queue_patrol(void *context)
+int tsm_queue_check_peers(void *context)
 {
     struct tenshm_queue *queue = context;
-    if (LIKELY(!tsm_channel_patrol(&queue->channel)))
+    if (LIKELY(!tsm_channel_begin_peer_check(&queue->channel)))
         return 0;
     if (LOAD(queue->shared->channel.creator_killed, relaxed)) {
-        STORE(queue->shared->disturbed, true, release);
+        STORE(queue->shared->had_failure, true, release);
         wake_everyone(&queue->channel);
     }
-    tsm_heap_trim_idle(&queue->channel.heap, queue->seat_index);
+    tsm_heap_trim_idle(&queue->channel.heap, queue->participant_index);
     return tenshm_queue_recover(queue);
 }
 
-int tsm_queue_check_peers(struct tenshm_queue *queue, unsigned role)
+int tsm_queue_require_peer(struct tenshm_queue *queue, unsigned role)
 {
     TSM_TRY(tsm_channel_check_creator(&queue->channel));
-    if (queue->shared->patient || !tsm_roster_is_bereft(&queue->seats, role))
+    if (queue->shared->patient || !tsm_participants_lost_last(&queue->participants, role))
         return 0;
     return tsm_fail(EOWNERDEAD, "the queue '%s' has no %s left, and one was killed",
                     tenshm_queue_name(queue), role == TSM_TAKER ? "taker" : "producer");

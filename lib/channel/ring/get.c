@@ -9,42 +9,43 @@
 #endif
 
 /* A lane's turn ends after this many messages, or after those that it had at first. */
-#define TURN 256
-#define LINGER (TSM_PAUSES_PER_MICROSECOND / 3)
-#define HANG_BACK (TSM_PAUSES_PER_MICROSECOND * 5 / 2)
+#define MESSAGES_PER_TURN 256
+#define LAST_LANE_POLLS (TSM_PAUSES_PER_MICROSECOND / 3)
+#define CLOSE_BEHIND_PAUSES (TSM_PAUSES_PER_MICROSECOND * 5 / 2)
 
 /* ---- Becoming the consumer ----------------------------------------------------------------- */
 
-static int free_if_half_freed(void *heap, struct tsm_claim claim)
+static int free_if_half_freed(void *heap, struct tsm_block_snapshot snapshot)
 {
-    if (tsm_phase(claim.state) == TSM_DRAFT && tsm_owner(claim.state) == TSM_NO_SEAT)
-        tsm_heap_free(heap, claim, TSM_NO_SEAT);
+    if (tsm_phase(snapshot.state) == TSM_BLOCK_PRIVATE &&
+        tsm_owner(snapshot.state) == TSM_NO_PARTICIPANT)
+        tsm_heap_free(heap, snapshot, TSM_NO_PARTICIPANT);
     return 0;
 }
 
-static int take_over(struct tenshm_ring *ring)
+static int become_consumer(struct tenshm_ring *ring)
 {
     struct tsm_channel *channel = &ring->channel;
-    struct consumer *consumer = &ring->consumer;
+    struct ring_consumer *consumer = &ring->consumer;
     if (LOAD(consumer->epoch, relaxed) == tsm_fork_epoch)
         return 0;
-    tsm_ring_end_visit(ring);
+    tsm_ring_end_undecided(ring);
     TSM_TRY(tsm_channel_join(channel));
     uint64_t last;
     do {
         last = LOAD(ring->shared->consumer, relaxed);
-        if (last && last != channel->ticket && tsm_channel_is_alive(channel, last))
+        if (last && last != channel->member_id && tsm_channel_is_alive(channel, last))
             return tsm_fail(EBUSY, "the ring '%s' has a consumer; use a queue to have several",
                             tenshm_ring_name(ring));
         /* Pairs with tsm_ring_close_consumer(): we see the last consumer's heads. */
-    } while (!CAS(ring->shared->consumer, last, channel->ticket, acquire));
+    } while (!CAS(ring->shared->consumer, last, channel->member_id, acquire));
     STORE(ring->shared->had_consumer, true, relaxed);
-    STORE(ring->shared->consumer_fate, CONSUMER_PRESENT, relaxed);
-    TSM_TRY(tsm_heap_each(&channel->heap, free_if_half_freed, &channel->heap));
+    STORE(ring->shared->consumer_state, CONSUMER_PRESENT, relaxed);
+    TSM_TRY(tsm_heap_for_each(&channel->heap, free_if_half_freed, &channel->heap));
 
     STORE(consumer->thread, 0, relaxed); /* A parent's thread may have had it at the fork. */
-    STORE(consumer->followed, 0, relaxed);
-    consumer->stop = mark_count(consumer->head);
+    STORE(consumer->hooked_thread, 0, relaxed);
+    consumer->turn_end = position_messages(consumer->head);
     consumer->peeked = 0;
     STORE(consumer->epoch, tsm_fork_epoch, release);
     return 0;
@@ -52,13 +53,13 @@ static int take_over(struct tenshm_ring *ring)
 
 void tsm_ring_close_consumer(struct tenshm_ring *ring)
 {
-    if (tsm_channel_has_ticket(&ring->channel))
-        CAS(ring->shared->consumer, ring->channel.ticket, 0, seq_cst);
+    if (tsm_channel_has_joined(&ring->channel))
+        CAS(ring->shared->consumer, ring->channel.member_id, 0, seq_cst);
 }
 
-static inline int poll_turn(void *context)
+static inline int try_lock_reader(void *context)
 {
-    struct consumer *consumer = context;
+    struct ring_consumer *consumer = context;
     if (LOAD(consumer->thread, relaxed))
         return 0;
     /* An exchange would wait for the stores of the last copy. */
@@ -70,48 +71,49 @@ static inline int poll_turn(void *context)
     return CAS(consumer->thread, 0, tsm_thread(), acquire);
 }
 
-static __attribute__((noinline)) int step_in_slowly(struct tenshm_ring *ring,
-                                                    struct tsm_limit *limit)
+static __attribute__((noinline)) int lock_reader_slowly(struct tenshm_ring *ring,
+                                                        struct tsm_time_limit *limit)
 {
-    struct consumer *consumer = &ring->consumer;
+    struct ring_consumer *consumer = &ring->consumer;
     if (LOAD(consumer->epoch, acquire) != tsm_fork_epoch) {
         tsm_fork_lock();
-        int result = take_over(ring);
+        int result = become_consumer(ring);
         tsm_fork_unlock();
         TSM_TRY(result);
     }
-    if (LOAD(consumer->thread, relaxed) == tsm_thread() || poll_turn(consumer))
+    if (LOAD(consumer->thread, relaxed) == tsm_thread() || try_lock_reader(consumer))
         return 0;
-    return tsm_bell_wait(&(struct tsm_waiter){.bell = &consumer->turn,
-                                              .poll = poll_turn,
-                                              .context = consumer,
-                                              .timed_out = "another thread is reading the ring"},
-                         limit);
+    return tsm_wakeup_wait(
+        &(struct tsm_waiter){.wakeup = &consumer->unlocked,
+                             .poll = try_lock_reader,
+                             .context = consumer,
+                             .timeout_message = "another thread is reading the ring"},
+        limit);
 }
 
 /* Make this thread the one that reads. */
-TSM_HOT int step_in(struct tenshm_ring *ring, struct tsm_limit *limit)
+TSM_HOT int lock_reader(struct tenshm_ring *ring, struct tsm_time_limit *limit)
 {
-    struct consumer *consumer = &ring->consumer;
-    if (LIKELY(LOAD(consumer->epoch, acquire) == tsm_fork_epoch && poll_turn(consumer)))
+    struct ring_consumer *consumer = &ring->consumer;
+    if (LIKELY(LOAD(consumer->epoch, acquire) == tsm_fork_epoch && try_lock_reader(consumer)))
         return 0;
-    return step_in_slowly(ring, limit);
+    return lock_reader_slowly(ring, limit);
 }
 
-TSM_HOT void step_aside(struct consumer *consumer)
+TSM_HOT void unlock_reader(struct ring_consumer *consumer)
 {
     consumer->peeked = 0;
     STORE(consumer->thread, 0, release);
-    tsm_bell_ring(&consumer->turn);
+    tsm_wakeup_all(&consumer->unlocked);
 }
 
 /* What it peeked at and did not release is the next reader's. */
 void tsm_ring_retire_reader(struct tenshm_ring *ring)
 {
-    struct consumer *consumer = &ring->consumer;
-    CAS(consumer->followed, tsm_thread(), 0, relaxed); /* Another thread may get its name. */
+    struct ring_consumer *consumer = &ring->consumer;
+    CAS(consumer->hooked_thread, tsm_thread(), 0, relaxed); /* Another thread may get its name. */
     if (LOAD(consumer->thread, relaxed) == tsm_thread())
-        step_aside(consumer);
+        unlock_reader(consumer);
 }
 
 /* ---- Choosing a lane ----------------------------------------------------------------------- */
@@ -120,32 +122,35 @@ void tsm_ring_retire_reader(struct tenshm_ring *ring)
 static int poll_lanes(void *context)
 {
     struct tenshm_ring *ring = context;
-    struct consumer *consumer = &ring->consumer;
-    unsigned count = tsm_shelf_count(&ring->lanes.shelf), index = consumer->index;
+    struct ring_consumer *consumer = &ring->consumer;
+    unsigned count = tsm_slab_array_count(&ring->lanes.entries), index = consumer->index;
     for (unsigned i = 0; i < count; i++) {
         index = index + 1 < count ? index + 1 : 0;
-        struct lane *lane = tsm_shelf_at(&ring->lanes.shelf, index);
+        struct tsm_ring_lane *lane = tsm_slab_array_at(&ring->lanes.entries, index);
         if (!lane)
-            return tsm_unmapped();
-        tsm_mark head = LOAD(lane->head, relaxed); /* Only the consumer writes it. */
+            return tsm_map_error();
+        tsm_lane_position head = LOAD(lane->head, relaxed); /* Only the consumer writes it. */
         /* Pairs with move_tail(): the records before the tail are whole. */
-        tsm_mark tail = LOAD(lane->tail, acquire);
-        uint32_t waiting = mark_count(tail) - mark_count(head);
+        tsm_lane_position tail = LOAD(lane->tail, acquire);
+        uint32_t waiting = position_messages(tail) - position_messages(head);
         if (!waiting)
             continue;
-        if (!(consumer->buffer = tsm_shelf_at(&ring->buffers, index)))
-            return tsm_unmapped();
-        consumer->is_on_its_heels = lane == consumer->lane && waiting > 1 && waiting < TURN &&
-                                    mark_bytes(tail) - mark_bytes(head) < ring->lane_bytes / 4;
+        if (!(consumer->buffer = tsm_slab_array_at(&ring->buffers, index)))
+            return tsm_map_error();
+        consumer->is_close_behind =
+            lane == consumer->lane && waiting > 1 && waiting < MESSAGES_PER_TURN &&
+            position_bytes(tail) - position_bytes(head) < ring->lane_bytes / 4;
         consumer->lane = lane;
         consumer->index = index;
         consumer->head = head;
         /* So that the first message's data does not wait for its header. */
-        for (uint32_t at = 0; at < tsm_min(mark_bytes(tail) - mark_bytes(head), PREFETCH_BYTES / 2);
+        for (uint32_t at = 0;
+             at < tsm_min(position_bytes(tail) - position_bytes(head), PREFETCH_BYTES / 2);
              at += TSM_CACHE_LINE)
-            __builtin_prefetch(ring_record(ring, consumer->buffer, head + at));
-        consumer->written = mark_bytes(tail);
-        consumer->stop = mark_count(head) + (uint32_t)tsm_min(waiting, TURN);
+            __builtin_prefetch(ring_record_at(ring, consumer->buffer, head + at));
+        consumer->tail_bytes = position_bytes(tail);
+        consumer->turn_end =
+            position_messages(head) + (uint32_t)tsm_min(waiting, MESSAGES_PER_TURN);
         return 1;
     }
     return 0;
@@ -155,10 +160,10 @@ static int poll_lanes(void *context)
  * A guest may never put, so one that lives makes up only for the death of another guest. Until a
  * producer comes, the creator is one that might have become one.
  */
-static bool is_bereft(struct tenshm_ring *ring)
+static bool lost_last_producer(struct tenshm_ring *ring)
 {
-    return tsm_roster_is_bereft(&ring->lanes, TSM_PRODUCER) ||
-           tsm_roster_is_bereft(&ring->lanes, TSM_PRODUCER | TSM_GUEST) ||
+    return tsm_participants_lost_last(&ring->lanes, TSM_PRODUCER) ||
+           tsm_participants_lost_last(&ring->lanes, TSM_PRODUCER | TSM_UNDECIDED) ||
            (LOAD(ring->channel.shared->creator_killed, relaxed) &&
             !LOAD(ring->shared->had_producer, relaxed));
 }
@@ -168,41 +173,42 @@ static int poll_messages(void *context)
     struct tenshm_ring *ring = context;
     /* The end is read first, so that no message that came before it is missed. */
     bool ended = tsm_ring_has_ended(ring);
-    bool bereft = !ring->shared->patient && is_bereft(ring);
+    bool no_producer_left = !ring->shared->patient && lost_last_producer(ring);
     int found = poll_lanes(ring);
     if (found)
         return found;
     if (ended)
         return tsm_ring_fail_ended(ring);
-    if (bereft)
+    if (no_producer_left)
         return tsm_fail(EOWNERDEAD, "the ring '%s' has no producer left, and one was killed",
                         tenshm_ring_name(ring));
     return 0;
 }
 
-static int patrol(void *ring)
+static int check_peers(void *ring)
 {
-    return tsm_ring_patrol(ring, TSM_NO_SEAT);
+    return tsm_ring_check_peers(ring, TSM_NO_PARTICIPANT);
 }
 
 /*
  * Each look at a lane's tail takes that cache line from its producer, which then stalls. So on the
  * heels of a producer that is streaming, let it get a little way ahead first.
  */
-static void hang_back(struct consumer *consumer)
+static void let_producer_get_ahead(struct ring_consumer *consumer)
 {
-    if (consumer->is_on_its_heels)
-        for (int i = 0; i < HANG_BACK; i++)
+    if (consumer->is_close_behind)
+        for (int i = 0; i < CLOSE_BEHIND_PAUSES; i++)
             tsm_relax();
-    consumer->is_on_its_heels = false;
+    consumer->is_close_behind = false;
 }
 
 /* An answer to what we have just done most likely comes by the lane that we read last. */
-static int linger(struct tenshm_ring *ring)
+static int poll_last_lane(struct tenshm_ring *ring)
 {
-    struct consumer *consumer = &ring->consumer;
-    for (int i = 0; i < LINGER; i++) {
-        if (mark_count(LOAD(consumer->lane->tail, relaxed)) != mark_count(consumer->head))
+    struct ring_consumer *consumer = &ring->consumer;
+    for (int i = 0; i < LAST_LANE_POLLS; i++) {
+        if (position_messages(LOAD(consumer->lane->tail, relaxed)) !=
+            position_messages(consumer->head))
             return poll_lanes(ring);
         tsm_relax();
     }
@@ -210,122 +216,127 @@ static int linger(struct tenshm_ring *ring)
 }
 
 static __attribute__((noinline)) int await_messages(struct tenshm_ring *ring,
-                                                    struct tsm_limit *limit)
+                                                    struct tsm_time_limit *limit)
 {
     if (ring->consumer.last_large_size)
-        tsm_bell_ring_one(&ring->shared->blocks); /* Once a turn, not once a message. */
+        tsm_wakeup_one(&ring->shared->blocks); /* Once a turn, not once a message. */
     if (limit->timeout != 0)
-        hang_back(&ring->consumer);
+        let_producer_get_ahead(&ring->consumer);
     int found = poll_lanes(ring);
     if (!found && limit->timeout != 0 && ring->consumer.lane)
-        found = linger(ring);
+        found = poll_last_lane(ring);
     if (found)
         return found;
     uint64_t size = ring->consumer.last_large_size;
     ring->consumer.last_large_size = 0;
-    return tsm_bell_wait(&(struct tsm_waiter){.bell = &ring->shared->messages,
-                                              .poll = poll_messages,
-                                              .patrol = patrol,
-                                              .context = ring,
-                                              .timed_out = "the ring has no message",
-                                              .patience = &ring->consumer.patience,
-                                              .bytes_under_way = size},
-                         limit);
+    return tsm_wakeup_wait(&(struct tsm_waiter){.wakeup = &ring->shared->messages,
+                                                .poll = poll_messages,
+                                                .check_peers = check_peers,
+                                                .context = ring,
+                                                .timeout_message = "the ring has no message",
+                                                .spin_ns = &ring->consumer.spin_ns,
+                                                .bytes_in_flight = size},
+                           limit);
 }
 
 /* ---- Reading records ----------------------------------------------------------------------- */
 
 enum { SMALL, LARGE, RELEASED };
 
-static struct tsm_claim block_of(struct tenshm_ring *ring, const struct record *record)
+static struct tsm_block_snapshot block_of(struct tenshm_ring *ring,
+                                          const struct ring_record *record)
 {
-    const struct large_record *large = (const struct large_record *)record;
-    return (struct tsm_claim){tsm_heap_at(&ring->channel.heap, large->ref), large->state,
-                              large->ref};
+    const struct ring_large_record *large = (const struct ring_large_record *)record;
+    return (struct tsm_block_snapshot){tsm_heap_at(&ring->channel.heap, large->ref), large->state,
+                                       large->ref};
 }
 
 static __attribute__((noinline)) int
-read_large(struct tenshm_ring *ring, const struct record *record, struct tenshm_message *out)
+read_large(struct tenshm_ring *ring, const struct ring_record *record, struct tenshm_message *out)
 {
-    struct tsm_claim claim = block_of(ring, record);
-    if (!claim.block)
-        return tsm_unmapped();
+    struct tsm_block_snapshot snapshot = block_of(ring, record);
+    if (!snapshot.block)
+        return tsm_map_error();
     /* A consumer that died between freeing the block and moving the head had released it. */
-    if (LOAD(claim.block->state, relaxed) != claim.state)
+    if (LOAD(snapshot.block->state, relaxed) != snapshot.state)
         return RELEASED;
-    out->data = claim.block->data;
-    out->size = ring->consumer.last_large_size = LOAD(claim.block->size, relaxed);
-    return tsm_heap_fits(&ring->channel.heap, claim.ref, out->size)
+    out->data = snapshot.block->data;
+    out->size = ring->consumer.last_large_size = LOAD(snapshot.block->size, relaxed);
+    return tsm_heap_fits(&ring->channel.heap, snapshot.ref, out->size)
                ? LARGE
                : tsm_channel_damaged(&ring->channel);
 }
 
 /* Describe the message at `*mark`, move `*mark` past it, and say which kind it is. */
-TSM_HOT int read_message(struct tenshm_ring *ring, tsm_mark *mark, const struct record **at,
-                         struct tenshm_message *out)
+TSM_HOT int read_message(struct tenshm_ring *ring, tsm_lane_position *position,
+                         const struct ring_record **at, struct tenshm_message *out)
 {
-    const struct record *record = ring_record(ring, ring->consumer.buffer, *mark);
+    const struct ring_record *record = ring_record_at(ring, ring->consumer.buffer, *position);
     if (UNLIKELY(record->size == RECORD_PADDING)) {
-        *mark = mark_after(*mark, 0, record->span);
-        record = ring_record(ring, ring->consumer.buffer, *mark);
+        *position = position_after(*position, 0, record->stride);
+        record = ring_record_at(ring, ring->consumer.buffer, *position);
     }
-    struct record copy = *record;
+    struct ring_record copy = *record;
     bool large = copy.size == RECORD_LARGE;
-    if (UNLIKELY(!ring_record_fits(ring, *mark, copy.span,
-                                   large ? sizeof(struct large_record) - sizeof(copy) : copy.size)))
+    if (UNLIKELY(
+            !ring_record_fits(ring, *position, copy.stride,
+                              large ? sizeof(struct ring_large_record) - sizeof(copy) : copy.size)))
         return tsm_channel_damaged(&ring->channel);
-    *mark = mark_after(*mark, 1, copy.span);
+    *position = position_after(*position, 1, copy.stride);
     *at = record;
-    *out = (struct tenshm_message){record_data(record, copy.span), copy.size, copy.tag,
+    *out = (struct tenshm_message){record_data(record, copy.stride), copy.size, copy.tag,
                                    ring->consumer.index};
     return UNLIKELY(large) ? read_large(ring, record, out) : SMALL;
 }
 
-TSM_HOT void move_head(struct consumer *consumer, tsm_mark mark)
+TSM_HOT void move_head(struct ring_consumer *consumer, tsm_lane_position position)
 {
-    struct lane *lane = consumer->lane;
-    consumer->head = mark;
-    STORE(lane->head, mark, release); /* Pairs with room(): we have finished with those bytes. */
-    if (tsm_bell_has_sleepers(&lane->room) &&
-        (int32_t)(mark_bytes(mark) - LOAD(lane->wake_at, relaxed)) >= 0)
-        tsm_bell_ring(&lane->room);
+    struct tsm_ring_lane *lane = consumer->lane;
+    consumer->head = position;
+    STORE(lane->head, position,
+          release); /* Pairs with room(): we have finished with those bytes. */
+    if (tsm_wakeup_has_sleepers(&lane->room) &&
+        (int32_t)(position_bytes(position) - LOAD(lane->wake_at, relaxed)) >= 0)
+        tsm_wakeup_all(&lane->room);
 }
 
 static __attribute__((noinline)) void free_large(struct tenshm_ring *ring,
-                                                 const struct record *record)
+                                                 const struct ring_record *record)
 {
-    tsm_heap_free(&ring->channel.heap, block_of(ring, record), TSM_NO_SEAT);
+    tsm_heap_free(&ring->channel.heap, block_of(ring, record), TSM_NO_PARTICIPANT);
     tsm_fault_point("ring-block-freed");
 }
 
 /* Wait for a message, and describe it. The head is just before it, and `*mark` just after. */
-TSM_HOT int first_message(struct tenshm_ring *ring, struct tsm_limit *limit, tsm_mark *mark,
-                          const struct record **record, struct tenshm_message *out)
+TSM_HOT int first_message(struct tenshm_ring *ring, struct tsm_time_limit *limit,
+                          tsm_lane_position *position, const struct ring_record **record,
+                          struct tenshm_message *out)
 {
-    struct consumer *consumer = &ring->consumer;
+    struct ring_consumer *consumer = &ring->consumer;
     for (;;) {
-        if (mark_count(consumer->head) == consumer->stop)
+        if (position_messages(consumer->head) == consumer->turn_end)
             TSM_TRY(await_messages(ring, limit));
-        *mark = consumer->head;
-        if (consumer->written - mark_bytes(*mark) > PREFETCH_BYTES + 2 * TSM_CACHE_LINE) {
-            __builtin_prefetch(ring_record(ring, consumer->buffer, *mark + PREFETCH_BYTES));
-            __builtin_prefetch(
-                ring_record(ring, consumer->buffer, *mark + PREFETCH_BYTES + TSM_CACHE_LINE));
+        *position = consumer->head;
+        if (consumer->tail_bytes - position_bytes(*position) >
+            PREFETCH_BYTES + 2 * TSM_CACHE_LINE) {
+            __builtin_prefetch(ring_record_at(ring, consumer->buffer, *position + PREFETCH_BYTES));
+            __builtin_prefetch(ring_record_at(ring, consumer->buffer,
+                                              *position + PREFETCH_BYTES + TSM_CACHE_LINE));
         }
-        int kind = read_message(ring, mark, record, out);
+        int kind = read_message(ring, position, record, out);
         if (LIKELY(kind != RELEASED))
             return kind;
-        move_head(consumer, *mark);
+        move_head(consumer, *position);
     }
 }
 
-TSM_HOT int get(struct tenshm_ring *ring, void *buffer, size_t capacity, struct tsm_limit *limit,
-                struct tenshm_message *out)
+TSM_HOT int get(struct tenshm_ring *ring, void *buffer, size_t capacity,
+                struct tsm_time_limit *limit, struct tenshm_message *out)
 {
     struct tenshm_message message;
-    const struct record *record;
-    tsm_mark mark;
-    int kind = first_message(ring, limit, &mark, &record, &message);
+    const struct ring_record *record;
+    tsm_lane_position position;
+    int kind = first_message(ring, limit, &position, &record, &message);
     TSM_TRY(kind);
     if (UNLIKELY(message.size > capacity)) {
         out->size = message.size;
@@ -334,7 +345,7 @@ TSM_HOT int get(struct tenshm_ring *ring, void *buffer, size_t capacity, struct 
     tsm_copy(buffer, message.data, message.size);
     if (UNLIKELY(kind == LARGE))
         free_large(ring, record);
-    move_head(&ring->consumer, mark);
+    move_head(&ring->consumer, position);
     *out = (struct tenshm_message){buffer, message.size, message.tag, message.lane};
     return 0;
 }
@@ -342,19 +353,19 @@ TSM_HOT int get(struct tenshm_ring *ring, void *buffer, size_t capacity, struct 
 int tenshm_ring_get(struct tenshm_ring *ring, void *buffer, size_t capacity, double timeout,
                     struct tenshm_message *out)
 {
-    struct tsm_limit limit = {timeout};
-    TSM_TRY(step_in(ring, &limit));
+    struct tsm_time_limit limit = {timeout};
+    TSM_TRY(lock_reader(ring, &limit));
     int result = get(ring, buffer, capacity, &limit, out);
-    step_aside(&ring->consumer);
+    unlock_reader(&ring->consumer);
     return result;
 }
 
 /* After step_in(), which in a forked child forgets the parent's thread: ours may have its name. */
-TSM_HOT int follow_reader(struct tenshm_ring *ring)
+TSM_HOT int hook_reader_exit(struct tenshm_ring *ring)
 {
-    if (UNLIKELY(LOAD(ring->consumer.followed, relaxed) != tsm_thread())) {
-        TSM_TRY(tsm_ring_follow_thread(ring));
-        STORE(ring->consumer.followed, tsm_thread(), relaxed);
+    if (UNLIKELY(LOAD(ring->consumer.hooked_thread, relaxed) != tsm_thread())) {
+        TSM_TRY(tsm_ring_hook_thread_exit(ring));
+        STORE(ring->consumer.hooked_thread, tsm_thread(), relaxed);
     }
     return 0;
 }
@@ -362,21 +373,21 @@ TSM_HOT int follow_reader(struct tenshm_ring *ring)
 TSM_HOT int peek(struct tenshm_ring *ring, struct tenshm_message *out, size_t capacity,
                  double timeout, size_t *count)
 {
-    struct consumer *consumer = &ring->consumer;
-    struct tsm_limit limit = {timeout};
-    const struct record *record;
-    tsm_mark mark;
-    TSM_TRY(step_in(ring, &limit));
-    int kind = follow_reader(ring);
+    struct ring_consumer *consumer = &ring->consumer;
+    struct tsm_time_limit limit = {timeout};
+    const struct ring_record *record;
+    tsm_lane_position position;
+    TSM_TRY(lock_reader(ring, &limit));
+    int kind = hook_reader_exit(ring);
     if (LIKELY(kind == 0))
-        kind = first_message(ring, &limit, &mark, &record, out);
+        kind = first_message(ring, &limit, &position, &record, out);
     if (UNLIKELY(kind < 0)) {
-        step_aside(consumer);
+        unlock_reader(consumer);
         return kind;
     }
     size_t seen = 1;
-    while (seen < capacity && mark_count(mark) != consumer->stop &&
-           (kind = read_message(ring, &mark, &record, &out[seen])) >= 0 && kind != RELEASED)
+    while (seen < capacity && position_messages(position) != consumer->turn_end &&
+           (kind = read_message(ring, &position, &record, &out[seen])) >= 0 && kind != RELEASED)
         seen++;
     *count = consumer->peeked = seen;
     return 0;
@@ -398,24 +409,24 @@ int tenshm_ring_peek_batch(struct tenshm_ring *ring, struct tenshm_message *out,
 
 int tenshm_ring_release(struct tenshm_ring *ring, size_t count)
 {
-    struct consumer *consumer = &ring->consumer;
+    struct ring_consumer *consumer = &ring->consumer;
     if (UNLIKELY(LOAD(consumer->thread, relaxed) != tsm_thread() ||
                  LOAD(consumer->epoch, relaxed) != tsm_fork_epoch || count > consumer->peeked))
         return tsm_fail(EINVAL, "this thread has not peeked at %zu messages; peek, then release",
                         count);
-    tsm_mark mark = consumer->head;
+    tsm_lane_position position = consumer->head;
     int kind = SMALL;
     for (size_t i = 0; i < count && kind >= 0; i++) {
         struct tenshm_message message;
-        const struct record *record;
-        tsm_mark before = mark;
-        kind = read_message(ring, &mark, &record, &message);
+        const struct ring_record *record;
+        tsm_lane_position before = position;
+        kind = read_message(ring, &position, &record, &message);
         if (UNLIKELY(kind == LARGE)) {
             move_head(consumer, before); /* A successor must find a freed block only at the head. */
             free_large(ring, record);
         }
     }
-    move_head(consumer, mark);
-    step_aside(consumer);
+    move_head(consumer, position);
+    unlock_reader(consumer);
     return kind < 0 ? kind : 0;
 }

@@ -40,7 +40,7 @@ int tenshm_ring_create(const char *name, const struct tenshm_ring_options *optio
     shared->expected_producers = chosen.producers;
     shared->patient = chosen.patient;
     TSM_TRY(attach(ring));
-    TSM_TRY(tsm_segment_publish(&ring->channel.space.segment, chosen.flags));
+    TSM_TRY(tsm_segment_publish(&ring->channel.file.segment, chosen.flags));
     *out = TSM_TAKE(ring);
     return 0;
 }
@@ -53,7 +53,7 @@ int tenshm_ring_open(const char *name, double timeout, struct tenshm_ring **out)
     TSM_TRY(
         tsm_channel_open(&ring->channel, name, timeout, TENSHM_RING, sizeof(struct shared_ring)));
     TSM_TRY(attach(ring));
-    tsm_ring_begin_visit(ring);
+    tsm_ring_begin_undecided(ring);
     *out = TSM_TAKE(ring);
     return 0;
 }
@@ -63,12 +63,12 @@ void tenshm_ring_close(struct tenshm_ring *ring)
     if (!ring)
         return;
     if (ring->shared) {
-        tsm_ring_forget_threads(ring);
+        tsm_ring_unhook_thread_exit(ring);
         tsm_ring_close_producers(ring);
         tsm_ring_close_consumer(ring);
     }
     tsm_channel_close(&ring->channel);
-    free(ring->watcher.marks);
+    free(ring->watcher.positions);
     free(ring->watcher.copy);
     free(ring);
 }
@@ -80,23 +80,23 @@ const char *tenshm_ring_name(const struct tenshm_ring *ring)
 
 uint64_t tenshm_ring_id(const struct tenshm_ring *ring)
 {
-    return ring->channel.space.segment.id;
+    return ring->channel.file.segment.id;
 }
 
 /* A producer's bell is in its lane. */
 static void wake_producers(struct tenshm_ring *ring)
 {
-    for (unsigned i = tsm_shelf_count(&ring->lanes.shelf); i-- > 0;) {
-        struct lane *lane = tsm_shelf_at(&ring->lanes.shelf, i);
+    for (unsigned i = tsm_slab_array_count(&ring->lanes.entries); i-- > 0;) {
+        struct tsm_ring_lane *lane = tsm_slab_array_at(&ring->lanes.entries, i);
         if (lane)
-            tsm_bell_ring(&lane->room);
+            tsm_wakeup_all(&lane->room);
     }
 }
 
 void tenshm_ring_shutdown(struct tenshm_ring *ring)
 {
-    STORE(ring->shared->shut, true, seq_cst);
-    tsm_bell_ring(&ring->shared->messages);
+    STORE(ring->shared->is_shut_down, true, seq_cst);
+    tsm_wakeup_all(&ring->shared->messages);
     wake_producers(ring);
 }
 
@@ -104,7 +104,7 @@ bool tsm_ring_has_ended(struct tenshm_ring *ring)
 {
     /* Both pair with the calls that end the stream: the messages before those are visible. */
     struct shared_ring *shared = ring->shared;
-    return LOAD(shared->shut, acquire) ||
+    return LOAD(shared->is_shut_down, acquire) ||
            (shared->expected_producers &&
             LOAD(shared->finished_producers, acquire) >= shared->expected_producers);
 }
@@ -114,48 +114,48 @@ int tsm_ring_fail_ended(struct tenshm_ring *ring)
     return tsm_fail(EPIPE, "the ring '%s' has ended", tenshm_ring_name(ring));
 }
 
-static uint8_t fate_of_consumer(struct tenshm_ring *ring)
+static uint8_t probe_consumer(struct tenshm_ring *ring)
 {
     struct shared_ring *shared = ring->shared;
     uint64_t consumer = LOAD(shared->consumer, seq_cst);
     if (consumer && tsm_channel_is_alive(&ring->channel, consumer))
         return CONSUMER_PRESENT;
     /* A consumer leaves before its lock goes, and a successor comes before it can leave. */
-    if (consumer && LOAD(shared->leaver, seq_cst) != consumer)
+    if (consumer && LOAD(shared->left_consumer, seq_cst) != consumer)
         return LOAD(shared->consumer, seq_cst) == consumer ? CONSUMER_KILLED : CONSUMER_PRESENT;
     if (LOAD(shared->had_consumer, relaxed))
-        return LOAD(shared->consumer_fate, relaxed) ? CONSUMER_CLOSED : CONSUMER_JUST_CLOSED;
+        return LOAD(shared->consumer_state, relaxed) ? CONSUMER_CLOSED : CONSUMER_JUST_CLOSED;
     return LOAD(shared->channel.creator_killed, relaxed) ? CONSUMER_KILLED : CONSUMER_PRESENT;
 }
 
-int tsm_ring_patrol(struct tenshm_ring *ring, unsigned caller)
+int tsm_ring_check_peers(struct tenshm_ring *ring, unsigned caller)
 {
-    if (!tsm_channel_patrol(&ring->channel))
+    if (!tsm_channel_begin_peer_check(&ring->channel))
         return 0;
-    uint8_t fate = fate_of_consumer(ring);
-    if (EXCHANGE(ring->shared->consumer_fate, fate, relaxed) != fate)
+    uint8_t state = probe_consumer(ring);
+    if (EXCHANGE(ring->shared->consumer_state, state, relaxed) != state)
         wake_producers(ring);
     tsm_heap_trim_idle(&ring->channel.heap, caller);
-    return tsm_roster_reap(&ring->lanes);
+    return tsm_participants_reap(&ring->lanes);
 }
 
 int tenshm_ring_stats(struct tenshm_ring *ring, struct tenshm_ring_stats *out)
 {
-    tsm_ring_end_visit(ring);
+    tsm_ring_end_undecided(ring);
     uint64_t consumer = LOAD(ring->shared->consumer, relaxed);
     struct tenshm_ring_stats stats = {
-        .producers = tsm_roster_count_alive(&ring->lanes, TSM_PRODUCER),
+        .producers = tsm_participants_count_alive(&ring->lanes, TSM_PRODUCER),
         .has_consumer = consumer && tsm_channel_is_alive(&ring->channel, consumer),
         .ended = tsm_ring_has_ended(ring),
     };
-    for (unsigned i = tsm_shelf_count(&ring->lanes.shelf); i-- > 0;) {
-        struct lane *lane = tsm_shelf_at(&ring->lanes.shelf, i);
+    for (unsigned i = tsm_slab_array_count(&ring->lanes.entries); i-- > 0;) {
+        struct tsm_ring_lane *lane = tsm_slab_array_at(&ring->lanes.entries, i);
         if (!lane)
-            return tsm_unmapped();
+            return tsm_map_error();
         /* In this order, neither of the first two is ahead of the tail. */
         uint64_t before = LOAD(lane->sent_before, acquire);
-        uint32_t head = mark_count(LOAD(lane->head, acquire));
-        uint32_t tail = mark_count(LOAD(lane->tail, relaxed));
+        uint32_t head = position_messages(LOAD(lane->head, acquire));
+        uint32_t tail = position_messages(LOAD(lane->tail, relaxed));
         uint64_t sent = before + (uint32_t)(tail - before);
         stats.sent += sent;
         stats.received += sent - (uint32_t)(tail - head);

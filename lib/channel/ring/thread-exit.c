@@ -2,7 +2,7 @@
 #include "channel/ring/ring.h"
 
 /* Under the fork lock. The key is never deleted, which is safe as the library is never unloaded. */
-static struct tenshm_ring *followed;
+static struct tenshm_ring *hooked_rings;
 static pthread_key_t exit_key;
 static bool has_exit_key;
 
@@ -10,43 +10,43 @@ static void retire_this_thread(void *unused)
 {
     (void)unused;
     tsm_fork_lock();
-    for (struct tenshm_ring *ring = followed; ring; ring = ring->next_followed) {
+    for (struct tenshm_ring *ring = hooked_rings; ring; ring = ring->next_hooked) {
         tsm_ring_retire_producer(ring);
         tsm_ring_retire_reader(ring);
     }
     tsm_fork_unlock();
 }
 
-static int follow_locked(struct tenshm_ring *ring)
+static int hook_locked(struct tenshm_ring *ring)
 {
     if (!has_exit_key && pthread_key_create(&exit_key, retire_this_thread) != 0)
         return tsm_fail(ENOMEM, "this process has run out of thread-specific keys");
     has_exit_key = true;
     if (pthread_setspecific(exit_key, &exit_key) != 0)
         return tsm_fail_memory();
-    if (!ring->is_followed) {
-        ring->next_followed = followed;
-        followed = ring;
-        ring->is_followed = true;
+    if (!ring->is_hooked) {
+        ring->next_hooked = hooked_rings;
+        hooked_rings = ring;
+        ring->is_hooked = true;
     }
     return 0;
 }
 
-int tsm_ring_follow_thread(struct tenshm_ring *ring)
+int tsm_ring_hook_thread_exit(struct tenshm_ring *ring)
 {
     tsm_fork_lock();
-    int result = follow_locked(ring);
+    int result = hook_locked(ring);
     tsm_fork_unlock();
     return result;
 }
 
-void tsm_ring_forget_threads(struct tenshm_ring *ring)
+void tsm_ring_unhook_thread_exit(struct tenshm_ring *ring)
 {
     tsm_fork_lock();
-    struct tenshm_ring **link = &followed;
+    struct tenshm_ring **link = &hooked_rings;
     while (*link && *link != ring)
-        link = &(*link)->next_followed;
+        link = &(*link)->next_hooked;
     if (*link)
-        *link = ring->next_followed;
+        *link = ring->next_hooked;
     tsm_fork_unlock();
 }

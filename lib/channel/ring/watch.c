@@ -6,27 +6,27 @@
 
 enum { NOTHING, COPIED, MISSED };
 
-static int follow_new_lanes(struct tenshm_ring *ring)
+static int add_new_lanes(struct tenshm_ring *ring)
 {
-    struct watcher *watcher = &ring->watcher;
-    unsigned count = tsm_shelf_count(&ring->lanes.shelf);
+    struct ring_watcher *watcher = &ring->watcher;
+    unsigned count = tsm_slab_array_count(&ring->lanes.entries);
     if (count > watcher->lanes) {
-        tsm_mark *marks = reallocarray(watcher->marks, count, sizeof(*marks));
-        if (!marks)
+        tsm_lane_position *positions = reallocarray(watcher->positions, count, sizeof(*positions));
+        if (!positions)
             return tsm_fail_memory();
-        watcher->marks = marks;
+        watcher->positions = positions;
     }
     for (; watcher->lanes < count; watcher->lanes++) {
-        struct lane *lane = tsm_shelf_at(&ring->lanes.shelf, watcher->lanes);
+        struct tsm_ring_lane *lane = tsm_slab_array_at(&ring->lanes.entries, watcher->lanes);
         if (!lane)
-            return tsm_unmapped();
-        watcher->marks[watcher->lanes] = watcher->started ? 0 : LOAD(lane->head, acquire);
+            return tsm_map_error();
+        watcher->positions[watcher->lanes] = watcher->started ? 0 : LOAD(lane->head, acquire);
     }
     watcher->started = true;
     return 0;
 }
 
-static int make_space(struct watcher *watcher, size_t size)
+static int grow_copy_buffer(struct ring_watcher *watcher, size_t size)
 {
     if (size < watcher->capacity)
         return 0;
@@ -40,77 +40,83 @@ static int make_space(struct watcher *watcher, size_t size)
 }
 
 /* Whether what we have read from `mark` on was the record that was committed there. */
-static bool is_intact(const struct tenshm_ring *ring, struct lane *lane, tsm_mark mark)
+static bool is_intact(const struct tenshm_ring *ring, struct tsm_ring_lane *lane,
+                      tsm_lane_position position)
 {
     FENCE(acquire); /* Pairs with the fence in move_tail(), and with move_head(). */
-    tsm_mark head = LOAD(lane->head, acquire), tail = LOAD(lane->tail, relaxed);
-    uint32_t behind = mark_count(tail) - mark_count(mark);
-    if (behind <= mark_count(tail) - mark_count(head))
+    tsm_lane_position head = LOAD(lane->head, acquire), tail = LOAD(lane->tail, relaxed);
+    uint32_t behind = position_messages(tail) - position_messages(position);
+    if (behind <= position_messages(tail) - position_messages(head))
         return true; /* It is unreleased. */
     return behind <= ring->lane_bytes / RECORD_ALIGNMENT &&
-           mark_bytes(tail) - mark_bytes(mark) <= ring->lane_bytes - ring_longest_record(ring);
+           position_bytes(tail) - position_bytes(position) <=
+               ring->lane_bytes - ring_longest_record(ring);
 }
 
-static int copy_large(struct tenshm_ring *ring, const struct large_record *record, size_t *size)
+static int copy_large(struct tenshm_ring *ring, const struct ring_large_record *record,
+                      size_t *size)
 {
     struct tsm_heap *heap = &ring->channel.heap;
-    struct tsm_claim claim = {tsm_heap_at(heap, record->ref), record->state, record->ref};
-    if (!claim.block)
-        return tsm_unmapped();
-    *size = LOAD(claim.block->size, relaxed);
-    if (!tsm_heap_fits(heap, claim.ref, *size))
+    struct tsm_block_snapshot snapshot = {tsm_heap_at(heap, record->ref), record->state,
+                                          record->ref};
+    if (!snapshot.block)
+        return tsm_map_error();
+    *size = LOAD(snapshot.block->size, relaxed);
+    if (!tsm_heap_fits(heap, snapshot.ref, *size))
         return tsm_channel_damaged(&ring->channel);
-    TSM_TRY(make_space(&ring->watcher, *size));
-    TSM_TRY(tsm_heap_read(heap, &claim, 0, ring->watcher.copy, *size));
+    TSM_TRY(grow_copy_buffer(&ring->watcher, *size));
+    TSM_TRY(tsm_heap_read(heap, &snapshot, 0, ring->watcher.copy, *size));
     FENCE(acquire); /* Pairs with the one in tsm_heap_seize(). */
-    return tsm_same_generation(LOAD(claim.block->state, relaxed), claim.state) ? COPIED : MISSED;
+    return tsm_same_generation(LOAD(snapshot.block->state, relaxed), snapshot.state) ? COPIED
+                                                                                     : MISSED;
 }
 
 /* Copy the record at `*mark` and whatever follows its header. False if it makes no sense. */
-static bool copy_record(struct tenshm_ring *ring, char *buffer, uint32_t reserved, tsm_mark *mark,
-                        struct large_record *out)
+static bool copy_record(struct tenshm_ring *ring, char *buffer, uint32_t reserved,
+                        tsm_lane_position *position, struct ring_large_record *out)
 {
-    out->record = *ring_record(ring, buffer, *mark);
+    out->record = *ring_record_at(ring, buffer, *position);
     if (out->record.size == RECORD_PADDING) {
-        *mark = mark_after(*mark, 0, out->record.span);
-        out->record = *ring_record(ring, buffer, *mark);
+        *position = position_after(*position, 0, out->record.stride);
+        out->record = *ring_record_at(ring, buffer, *position);
     }
     bool large = out->record.size == RECORD_LARGE;
     size_t size = large ? sizeof(*out) - sizeof(out->record) : out->record.size;
     if (size > ring_longest_record(ring) ||
-        !ring_record_fits(ring, *mark, out->record.span, size) ||
-        record_data(ring_record(ring, buffer, *mark), out->record.span) + size > buffer + reserved)
+        !ring_record_fits(ring, *position, out->record.stride, size) ||
+        record_data(ring_record_at(ring, buffer, *position), out->record.stride) + size >
+            buffer + reserved)
         return false;
     memcpy(large ? (char *)out + sizeof(out->record) : ring->watcher.copy,
-           record_data(ring_record(ring, buffer, *mark), out->record.span), size);
-    *mark = mark_after(*mark, 1, out->record.span);
+           record_data(ring_record_at(ring, buffer, *position), out->record.stride), size);
+    *position = position_after(*position, 1, out->record.stride);
     return true;
 }
 
 static int watch_lane(struct tenshm_ring *ring, unsigned index, struct tenshm_message *out,
                       uint64_t *skipped)
 {
-    struct watcher *watcher = &ring->watcher;
-    struct lane *lane = tsm_shelf_at(&ring->lanes.shelf, index);
-    tsm_mark start = watcher->marks[index], end = start;
-    if (mark_count(LOAD(lane->tail, acquire)) == mark_count(start))
+    struct ring_watcher *watcher = &ring->watcher;
+    struct tsm_ring_lane *lane = tsm_slab_array_at(&ring->lanes.entries, index);
+    tsm_lane_position start = watcher->positions[index], end = start;
+    if (position_messages(LOAD(lane->tail, acquire)) == position_messages(start))
         return NOTHING;
-    char *buffer = tsm_shelf_at(&ring->buffers, index);
+    char *buffer = tsm_slab_array_at(&ring->buffers, index);
     if (!buffer)
-        return tsm_unmapped();
-    struct large_record copy;
-    bool sensible = copy_record(ring, buffer, LOAD(lane->reserved, relaxed), &end, &copy);
+        return tsm_map_error();
+    struct ring_large_record copy;
+    bool is_valid = copy_record(ring, buffer, LOAD(lane->reserved, relaxed), &end, &copy);
     if (!is_intact(ring, lane, start)) {
-        watcher->marks[index] = LOAD(lane->head, acquire);
-        *skipped += mark_count(watcher->marks[index]) - mark_count(start);
+        watcher->positions[index] = LOAD(lane->head, acquire);
+        *skipped += position_messages(watcher->positions[index]) - position_messages(start);
         return MISSED;
     }
-    if (!sensible)
+    if (!is_valid)
         return tsm_channel_damaged(&ring->channel);
     size_t size = copy.record.size;
     int result = size == RECORD_LARGE ? copy_large(ring, &copy, &size) : COPIED;
     TSM_TRY(result);
-    watcher->marks[index] = end;
+    watcher->positions[index] = end;
     if (result == MISSED)
         ++*skipped;
     else
@@ -120,9 +126,9 @@ static int watch_lane(struct tenshm_ring *ring, unsigned index, struct tenshm_me
 
 static int watch_lanes(struct tenshm_ring *ring, struct tenshm_message *out, uint64_t *skipped)
 {
-    struct watcher *watcher = &ring->watcher;
+    struct ring_watcher *watcher = &ring->watcher;
     int found = NOTHING;
-    TSM_TRY(follow_new_lanes(ring));
+    TSM_TRY(add_new_lanes(ring));
     for (unsigned i = 0; i < watcher->lanes; i++) {
         watcher->index = (watcher->index + 1) % watcher->lanes;
         int result = watch_lane(ring, watcher->index, out, skipped);
@@ -138,11 +144,11 @@ int tenshm_ring_watch(struct tenshm_ring *ring, double timeout, struct tenshm_me
 {
     *skipped = 0;
     if (!ring->watcher.started)
-        tsm_ring_end_visit(ring);
-    TSM_TRY(make_space(&ring->watcher, ring_longest_record(ring)));
+        tsm_ring_end_undecided(ring);
+    TSM_TRY(grow_copy_buffer(&ring->watcher, ring_longest_record(ring)));
     int64_t started = tsm_now(), deadline = tsm_deadline(timeout);
     uint64_t outrun = 0;
-    for (bool deserted = false;;) {
+    for (bool is_alone = false;;) {
         bool ended = tsm_ring_has_ended(ring); /* First, so that no earlier message is missed. */
         int result = watch_lanes(ring, out, skipped);
         if (result < 0 || result == COPIED)
@@ -153,9 +159,9 @@ int tenshm_ring_watch(struct tenshm_ring *ring, double timeout, struct tenshm_me
             return tsm_fail(ETIMEDOUT, "the ring's producers outrun this watcher");
         if (ended)
             return tsm_ring_fail_ended(ring);
-        if (deserted)
+        if (is_alone)
             return tsm_fail(ENOENT, "nobody else has the ring '%s'", tenshm_ring_name(ring));
-        if ((deserted = !tsm_segment_outlives_handle(&ring->channel.space.segment)))
+        if ((is_alone = !tsm_segment_outlives_handle(&ring->channel.file.segment)))
             continue;
         /* To sleep on the bell would cost the producers a system call. */
         result = tsm_back_off((int64_t)tsm_max(started, tsm_now() - TSM_TICK_PERIOD), deadline);

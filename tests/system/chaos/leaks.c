@@ -86,7 +86,7 @@ static uint64_t bytes_in_small_blocks(unsigned troupe, const char *object)
     REQUIRE(read(fd, &shared, sizeof(shared)) == sizeof(shared));
     uint64_t bytes = 0;
     for (unsigned bin = 0; bin < TSM_SMALL_CLASSES; bin++)
-        bytes += shared.heap.classes[bin].shelf.count * tsm_class_stride(bin);
+        bytes += shared.heap.classes[bin].blocks.count * tsm_class_stride(bin);
     return bytes;
 }
 
