@@ -4,94 +4,98 @@
 
 #include "core/error.h"
 
-static void add_piece(struct tenshm_batch *batch, struct tsm_guest *guest, uint64_t rows)
+static void add_piece(struct tenshm_batch *batch, struct tsm_connection *connection, uint64_t rows)
 {
     struct tenshm_piece *piece = &batch->pieces[batch->count];
-    batch->shares[batch->count++] = (struct tsm_share){guest, guest->rows_started};
+    batch->origins[batch->count++] =
+        (struct tsm_piece_origin){connection, connection->rows_started};
     piece->rows = rows;
-    for (size_t i = 0; i < guest->inputs.count; i++)
-        piece->inputs[i] = guest->input_rows[i] + guest->rows_started * guest->inputs.row_bytes[i];
-    guest->rows_started += rows;
-    guest->batches_running++;
+    for (size_t i = 0; i < connection->inputs.count; i++)
+        piece->inputs[i] =
+            connection->input_rows[i] + connection->rows_started * connection->inputs.row_bytes[i];
+    connection->rows_started += rows;
+    connection->batches_running++;
     batch->rows += rows;
 }
 
-static void add_like_requests(struct tenshm_batch *batch, uint64_t max_rows)
+static void add_matching_requests(struct tenshm_batch *batch, uint64_t max_rows)
 {
-    const struct tsm_signature *like = &batch->shares[0].guest->inputs;
-    for (struct tsm_guest **link = &batch->guests->first, *guest;
-         (guest = *link) && batch->count < TENSHM_MAX_PIECES && batch->rows < max_rows;) {
-        if (!guest->goes_alone && guest->rows <= max_rows - batch->rows &&
-            tsm_signature_equal(&guest->inputs, like)) {
-            add_piece(batch, guest, guest->rows);
-            tsm_guests_dequeue(batch->guests, link);
+    const struct tsm_signature *signature = &batch->origins[0].connection->inputs;
+    for (struct tsm_connection **link = &batch->connections->first, *connection;
+         (connection = *link) && batch->count < TENSHM_MAX_PIECES && batch->rows < max_rows;) {
+        if (!connection->runs_alone && connection->rows <= max_rows - batch->rows &&
+            tsm_signature_equal(&connection->inputs, signature)) {
+            add_piece(batch, connection, connection->rows);
+            tsm_connections_dequeue(batch->connections, link);
         } else {
-            link = &guest->next;
+            link = &connection->next;
         }
     }
 }
 
 void tsm_batch_form(struct tenshm_batch *batch, uint64_t max_rows, bool alone)
 {
-    struct tsm_guest *oldest = tsm_guests_dequeue(batch->guests, &batch->guests->first);
+    struct tsm_connection *oldest =
+        tsm_connections_dequeue(batch->connections, &batch->connections->first);
     batch->count = batch->rows = 0;
     add_piece(batch, oldest, tsm_min(oldest->rows - oldest->rows_started, max_rows));
     if (oldest->rows_started < oldest->rows)
-        tsm_guests_enqueue(batch->guests, batch->guests->tail, oldest);
-    if (oldest->rows <= max_rows && !oldest->goes_alone && !alone)
-        add_like_requests(batch, max_rows);
+        tsm_connections_enqueue(batch->connections, batch->connections->tail, oldest);
+    if (oldest->rows <= max_rows && !oldest->runs_alone && !alone)
+        add_matching_requests(batch, max_rows);
     for (size_t i = 0; i < oldest->inputs.count; i++)
-        tsm_form_to_array(&oldest->inputs.forms[i], batch->rows, &batch->inputs[i]);
+        tsm_array_from_spec(&oldest->inputs.specs[i], batch->rows, &batch->inputs[i]);
 }
 
 void tsm_batch_put_back(struct tenshm_batch *batch)
 {
-    struct tsm_guests *guests = batch->guests;
+    struct tsm_connections *connections = batch->connections;
     while (batch->count > 0) {
-        struct tsm_guest *guest = batch->shares[--batch->count].guest;
-        guest->goes_alone = true;
-        guest->is_declared = false;
-        guest->rows_started = guest->batches_running = 0;
-        tsm_guests_enqueue(guests, &guests->first, guest);
+        struct tsm_connection *connection = batch->origins[--batch->count].connection;
+        connection->runs_alone = true;
+        connection->is_declared = false;
+        connection->rows_started = connection->batches_running = 0;
+        tsm_connections_enqueue(connections, &connections->first, connection);
     }
 }
 
 void tsm_batch_finish(struct tenshm_batch *batch, int code, uint64_t version)
 {
-    struct tsm_guests *guests = batch->guests;
+    struct tsm_connections *connections = batch->connections;
     for (size_t i = 0; i < batch->count; i++) {
-        struct tsm_guest *guest = batch->shares[i].guest;
+        struct tsm_connection *connection = batch->origins[i].connection;
         if (code < 0)
-            tsm_guest_fail(guest, code);
-        if (--guest->batches_running == 0 && guest->rows_started == guest->rows)
-            tsm_guest_answer(guests, guest, version);
+            tsm_connection_fail(connection, code);
+        if (--connection->batches_running == 0 && connection->rows_started == connection->rows)
+            tsm_connection_answer(connections, connection, version);
     }
-    tsm_guests_wake(guests);
+    tsm_connections_wake(connections);
 }
 
-void tsm_batch_drop_oldest(struct tsm_guests *guests)
+void tsm_batch_drop_oldest(struct tsm_connections *connections)
 {
-    struct tsm_guest *guest = tsm_guests_dequeue(guests, &guests->first);
-    guest->rows_started = guest->rows;
-    if (guest->batches_running == 0)
-        tsm_guest_answer(guests, guest, 0);
-    tsm_guests_wake(guests);
+    struct tsm_connection *connection = tsm_connections_dequeue(connections, &connections->first);
+    connection->rows_started = connection->rows;
+    if (connection->batches_running == 0)
+        tsm_connection_answer(connections, connection, 0);
+    tsm_connections_wake(connections);
 }
 
-bool tsm_batch_prefer_started(struct tsm_guests *guests)
+bool tsm_batch_prefer_started(struct tsm_connections *connections)
 {
-    struct tsm_guest **link = &guests->first;
+    struct tsm_connection **link = &connections->first;
     while (*link && (*link)->rows_started == 0)
         link = &(*link)->next;
     if (!*link)
         return false;
-    tsm_guests_enqueue(guests, &guests->first, tsm_guests_dequeue(guests, link));
+    tsm_connections_enqueue(connections, &connections->first,
+                            tsm_connections_dequeue(connections, link));
     return true;
 }
 
 const struct tenshm_array *tenshm_batch_inputs(const struct tenshm_batch *batch, size_t *count)
 {
-    *count = batch->shares[0].guest->inputs.count;
+    *count = batch->origins[0].connection->inputs.count;
     return batch->inputs;
 }
 
@@ -108,12 +112,12 @@ unsigned tenshm_batch_lane(const struct tenshm_batch *batch)
 
 static int check_on_host(const struct tenshm_batch *batch)
 {
-    if (batch->guests->device == TENSHM_HOST)
+    if (batch->connections->device == TENSHM_HOST)
         return 0;
     return tsm_fail(EINVAL, "an engine on a GPU reads and writes through the batch's pieces");
 }
 
-static int make_room_to_join(struct tenshm_batch *batch, uint64_t size)
+static int resize_join_buffer(struct tenshm_batch *batch, uint64_t size)
 {
     if (size <= batch->joined_size && size >= batch->joined_size / 1024)
         return 0;
@@ -126,7 +130,7 @@ static int make_room_to_join(struct tenshm_batch *batch, uint64_t size)
 static int join_inputs(struct tenshm_batch *batch, const struct tsm_signature *inputs)
 {
     uint64_t offsets[TENSHM_MAX_CALL_ARRAYS];
-    TSM_TRY(make_room_to_join(batch, tsm_signature_place(inputs, batch->rows, offsets)));
+    TSM_TRY(resize_join_buffer(batch, tsm_signature_place(inputs, batch->rows, offsets)));
     for (size_t i = 0; i < inputs->count; i++) {
         char *to = batch->gathered[i].data = batch->joined + offsets[i];
         for (const struct tenshm_piece *piece = batch->pieces; piece < batch->pieces + batch->count;
@@ -139,7 +143,7 @@ static int join_inputs(struct tenshm_batch *batch, const struct tsm_signature *i
 int tenshm_batch_gather(struct tenshm_batch *batch, const struct tenshm_array **out, size_t *count)
 {
     TSM_TRY(check_on_host(batch));
-    const struct tsm_signature *inputs = &batch->shares[0].guest->inputs;
+    const struct tsm_signature *inputs = &batch->origins[0].connection->inputs;
     for (size_t i = 0; i < inputs->count; i++) {
         batch->gathered[i] = batch->inputs[i];
         batch->gathered[i].data = (void *)batch->pieces[0].inputs[i];
@@ -153,17 +157,19 @@ int tenshm_batch_gather(struct tenshm_batch *batch, const struct tenshm_array **
 
 static int declare_piece(struct tenshm_batch *batch, size_t index)
 {
-    const struct tsm_share *share = &batch->shares[index];
-    struct tsm_guest *guest = share->guest;
-    /* Once its region is in use, which a request that has been cut up may be, it must stay. */
-    if (!guest->is_declared)
-        TSM_TRY(tsm_guest_declare(batch->guests, guest, &batch->outputs));
-    else if (!tsm_signature_equal(&guest->outputs, &batch->outputs))
+    const struct tsm_piece_origin *origin = &batch->origins[index];
+    struct tsm_connection *connection = origin->connection;
+    /* Earlier batches of a split request may have written to its answer region already, so only the
+     * first batch may replace or lay out that region. */
+    if (!connection->is_declared)
+        TSM_TRY(tsm_connection_declare(batch->connections, connection, &batch->outputs));
+    else if (!tsm_signature_equal(&connection->outputs, &batch->outputs))
         return tsm_fail(EINVAL,
                         "the engine gave outputs of different shapes for parts of one request");
     for (size_t i = 0; i < batch->outputs.count; i++)
-        batch->pieces[index].outputs[i] = guest->answer.for_engine + guest->output_offsets[i] +
-                                          share->first_row * batch->outputs.row_bytes[i];
+        batch->pieces[index].outputs[i] = connection->answer.for_engine +
+                                          connection->output_offsets[i] +
+                                          origin->first_row * batch->outputs.row_bytes[i];
     return 0;
 }
 

@@ -9,366 +9,393 @@
 #include "core/segment/member.h"
 
 enum {
-    SMALLEST_REGION = 8192, /* Holds the most forms, a range, or a message. */
-    PROBES_A_TICK = 256,    /* Each is a system call that walks every member's lock. */
+    /* This holds the specs of any call, a range request, or an error message. */
+    SMALLEST_REGION = 8192,
+    /* Each probe is a system call that walks the locks of all members. */
+    PROBES_PER_TICK = 256,
 };
-_Static_assert(SMALLEST_REGION >= sizeof(struct tsm_range), "a range fits any region");
+_Static_assert(SMALLEST_REGION >= sizeof(struct tsm_range_request), "a range fits any region");
 
-void tsm_guests_init(struct tsm_guests *guests, struct tsm_segment *segment,
-                     struct tsm_server_shared *shared, int device)
+void tsm_connections_init(struct tsm_connections *connections, struct tsm_segment *segment,
+                          struct tsm_server_shared *shared, int device)
 {
-    guests->segment = segment;
-    guests->shared = shared;
-    guests->device = device;
-    guests->end = tsm_round_up(sizeof(*shared), tsm_page_size());
-    guests->tail = &guests->first;
+    connections->segment = segment;
+    connections->shared = shared;
+    connections->device = device;
+    connections->end = tsm_round_up(sizeof(*shared), tsm_page_size());
+    connections->tail = &connections->first;
 }
 
-static void unmap_region(const struct tsm_guests *guests, struct tsm_served_region *region)
+static void unmap_region(const struct tsm_connections *connections,
+                         struct tsm_served_region *region)
 {
     TSM_GPU_SCOPE(gpu);
-    if (region->for_engine && guests->device != TENSHM_HOST &&
-        tsm_gpu_reenter(&gpu, guests->device))
+    if (region->for_engine && connections->device != TENSHM_HOST &&
+        tsm_gpu_reenter(&gpu, connections->device))
         gpu.cuda->unpin(region->mapping.base);
     tsm_region_unmap(&region->mapping);
     region->for_engine = NULL;
 }
 
-static void free_region(const struct tsm_guests *guests, struct tsm_served_region *region)
+static void free_region(const struct tsm_connections *connections, struct tsm_served_region *region)
 {
-    struct tsm_extent extent = region->mapping.extent;
-    unmap_region(guests, region);
-    if (extent.size > 0)
-        tsm_segment_release(guests->segment, extent.offset, extent.size);
+    struct tsm_region_bounds bounds = region->mapping.bounds;
+    unmap_region(connections, region);
+    if (bounds.size > 0)
+        tsm_segment_release(connections->segment, bounds.offset, bounds.size);
 }
 
-static int map_region(const struct tsm_guests *guests, struct tsm_served_region *region)
+static int map_region(const struct tsm_connections *connections, struct tsm_served_region *region)
 {
-    struct tsm_extent extent = region->mapping.extent;
-    TSM_TRY(tsm_segment_reserve(guests->segment, extent.offset, extent.size));
-    TSM_TRY(tsm_segment_map(guests->segment, extent.offset, extent.size, true,
+    struct tsm_region_bounds bounds = region->mapping.bounds;
+    TSM_TRY(tsm_segment_reserve(connections->segment, bounds.offset, bounds.size));
+    TSM_TRY(tsm_segment_map(connections->segment, bounds.offset, bounds.size, true,
                             (void **)&region->mapping.base));
-    if (guests->device == TENSHM_HOST) {
+    if (connections->device == TENSHM_HOST) {
         region->for_engine = region->mapping.base;
         return 0;
     }
     TSM_GPU_SCOPE(gpu);
-    TSM_TRY(tsm_gpu_enter(&gpu, guests->device));
-    return gpu.cuda->pin(region->mapping.base, extent.size, true, (void **)&region->for_engine);
+    TSM_TRY(tsm_gpu_enter(&gpu, connections->device));
+    return gpu.cuda->pin(region->mapping.base, bounds.size, true, (void **)&region->for_engine);
 }
 
-/* On failure the old region stays. */
-static int replace_region(struct tsm_guests *guests, struct tsm_served_region *region,
+/* Replace a region with a new one of at least `need` bytes. On failure, the old one stays. */
+static int replace_region(struct tsm_connections *connections, struct tsm_served_region *region,
                           uint64_t need)
 {
     if (need >= (uint64_t)1 << 56)
         return tsm_fail(EINVAL, "the call's shapes are impossibly large");
-    /* The slack keeps a client whose requests creep upwards from asking every time. */
+    /* An eighth is added, so that slowly growing requests do not need a new region each time. */
     uint64_t step = need > TSM_HUGE_PAGE ? TSM_HUGE_PAGE : tsm_page_size();
     struct tsm_served_region fresh = {
-        .mapping.extent = {.offset = tsm_round_up(guests->end, step),
+        .mapping.bounds = {.offset = tsm_round_up(connections->end, step),
                            .size = tsm_round_up(tsm_max(need + need / 8, SMALLEST_REGION), step)}};
-    int code = map_region(guests, &fresh);
+    int code = map_region(connections, &fresh);
     if (code < 0) {
-        free_region(guests, &fresh);
+        free_region(connections, &fresh);
         return code;
     }
-    guests->end = fresh.mapping.extent.offset + fresh.mapping.extent.size;
-    free_region(guests, region);
+    connections->end = fresh.mapping.bounds.offset + fresh.mapping.bounds.size;
+    free_region(connections, region);
     *region = fresh;
     return 0;
 }
 
-static int resize(struct tsm_guests *guests, struct tsm_guest *guest, uint64_t need)
+static int resize_request_region(struct tsm_connections *connections,
+                                 struct tsm_connection *connection, uint64_t need)
 {
-    /* From now on there is somewhere to put a message. */
-    if (!guest->answer.for_engine)
-        TSM_TRY(replace_region(guests, &guest->answer, 0));
-    return replace_region(guests, &guest->request, need);
+    /* Make the answer region first, so that any later failure has a place for its message. */
+    if (!connection->answer.for_engine)
+        TSM_TRY(replace_region(connections, &connection->answer, 0));
+    return replace_region(connections, &connection->request, need);
 }
 
-int tsm_guest_declare(struct tsm_guests *guests, struct tsm_guest *guest,
-                      const struct tsm_signature *outputs)
+int tsm_connection_declare(struct tsm_connections *connections, struct tsm_connection *connection,
+                           const struct tsm_signature *outputs)
 {
-    uint64_t need = tsm_signature_place(outputs, guest->rows, guest->output_offsets);
-    if (!tsm_region_suits(&guest->answer.mapping, need))
-        TSM_TRY(replace_region(guests, &guest->answer, need));
-    guest->is_declared = true;
-    guest->outputs.count = outputs->count;
-    memcpy(guest->outputs.forms, outputs->forms, outputs->count * sizeof(outputs->forms[0]));
-    tsm_signature_write(outputs, guest->answer.mapping.base);
+    uint64_t need = tsm_signature_place(outputs, connection->rows, connection->output_offsets);
+    if (!tsm_region_fits(&connection->answer.mapping, need))
+        TSM_TRY(replace_region(connections, &connection->answer, need));
+    connection->is_declared = true;
+    connection->outputs.count = outputs->count;
+    memcpy(connection->outputs.specs, outputs->specs, outputs->count * sizeof(outputs->specs[0]));
+    tsm_signature_write(outputs, connection->answer.mapping.base);
     return 0;
 }
 
-static int read_values(struct tsm_guest *guest, size_t count)
+static int read_values(struct tsm_connection *connection, size_t count)
 {
     uint64_t offsets[TENSHM_MAX_CALL_ARRAYS];
-    TSM_TRY(tsm_signature_read(&guest->inputs, guest->request.mapping.base, count));
-    if (tsm_signature_place(&guest->inputs, guest->rows, offsets) >
-        guest->request.mapping.extent.size)
+    TSM_TRY(tsm_signature_read(&connection->inputs, connection->request.mapping.base, count));
+    if (tsm_signature_place(&connection->inputs, connection->rows, offsets) >
+        connection->request.mapping.bounds.size)
         return tsm_fail(EINVAL, "the request is larger than its buffer");
     for (size_t i = 0; i < count; i++)
-        guest->input_rows[i] = guest->request.for_engine + offsets[i];
+        connection->input_rows[i] = connection->request.for_engine + offsets[i];
     return 0;
 }
 
-static int add_column(const struct tsm_guests *guests, struct tsm_guest *guest, const char *name,
-                      uint64_t first_row)
+static int add_column(const struct tsm_connections *connections, struct tsm_connection *connection,
+                      const char *name, uint64_t first_row)
 {
-    struct tenshm_dataset *dataset = guest->source->dataset;
+    struct tenshm_dataset *dataset = connection->source->dataset;
     const struct tenshm_array *array = tenshm_dataset_array(dataset, name);
     if (!array)
         return -EINVAL;
-    size_t index = guest->inputs.count;
-    TSM_TRY(tsm_signature_add(&guest->inputs, array));
-    if (first_row > array->shape[0] || guest->rows > array->shape[0] - first_row)
+    size_t index = connection->inputs.count;
+    TSM_TRY(tsm_signature_add(&connection->inputs, array));
+    if (first_row > array->shape[0] || connection->rows > array->shape[0] - first_row)
         return tsm_fail(ERANGE,
                         "%" PRIu64 " rows from row %" PRIu64 " lie past the %" PRIu64 " of '%s'",
-                        guest->rows, first_row, array->shape[0], name);
-    if (guests->device != TENSHM_HOST)
+                        connection->rows, first_row, array->shape[0], name);
+    if (connections->device != TENSHM_HOST)
         TSM_TRY(tsm_dataset_map(dataset));
     const void *rows;
-    TSM_TRY(tsm_dataset_address_on(dataset, guests->device, array->data, &rows));
-    guest->input_rows[index] = (const char *)rows + first_row * guest->inputs.row_bytes[index];
+    TSM_TRY(tsm_dataset_address_on(dataset, connections->device, array->data, &rows));
+    connection->input_rows[index] =
+        (const char *)rows + first_row * connection->inputs.row_bytes[index];
     return 0;
 }
 
-static int read_range(struct tsm_guests *guests, struct tsm_guest *guest, size_t count)
+static int read_range(struct tsm_connections *connections, struct tsm_connection *connection,
+                      size_t count)
 {
     TSM_TRY(tsm_check_array_count(count));
-    struct tsm_range range;
-    memcpy(&range, guest->request.mapping.base,
-           offsetof(struct tsm_range, arrays) + count * sizeof(range.arrays[0]));
-    atomic_signal_fence(memory_order_seq_cst); /* Keeps the compiler from reading it twice. */
+    struct tsm_range_request range;
+    memcpy(&range, connection->request.mapping.base,
+           offsetof(struct tsm_range_request, arrays) + count * sizeof(range.arrays[0]));
+    /* Make the compiler use the copy, and not read the shared original again. */
+    atomic_signal_fence(memory_order_seq_cst);
     range.dataset[sizeof(range.dataset) - 1] = '\0';
-    TSM_TRY(tsm_sources_use(&guests->sources, range.dataset, range.id, &guest->source));
-    guest->inputs.count = 0;
+    TSM_TRY(tsm_dataset_cache_acquire(&connections->datasets, range.dataset, range.id,
+                                      &connection->source));
+    connection->inputs.count = 0;
     for (size_t i = 0; i < count; i++) {
         range.arrays[i][TENSHM_MAX_CALL_NAME] = '\0';
-        TSM_TRY(add_column(guests, guest, range.arrays[i], range.first_row));
+        TSM_TRY(add_column(connections, connection, range.arrays[i], range.first_row));
     }
     return 0;
 }
 
-static int read_request(struct tsm_guests *guests, struct tsm_guest *guest, uint32_t verb,
-                        size_t count)
+static int read_request(struct tsm_connections *connections, struct tsm_connection *connection,
+                        uint32_t kind, size_t count)
 {
-    if (!guest->request.for_engine || guest->rows > TSM_MAX_ROWS ||
-        (verb != TSM_BY_VALUE && verb != TSM_BY_RANGE))
+    if (!connection->request.for_engine || connection->rows > TSM_MAX_ROWS ||
+        (kind != TSM_BY_VALUE && kind != TSM_BY_RANGE))
         return tsm_fail(EINVAL, "the request makes no sense");
-    TSM_TRY(verb == TSM_BY_VALUE ? read_values(guest, count) : read_range(guests, guest, count));
-    /* Otherwise nothing would bound the number of rows, or the time that they take. */
+    TSM_TRY(kind == TSM_BY_VALUE ? read_values(connection, count)
+                                 : read_range(connections, connection, count));
+    /* Some array must have data in its rows. Otherwise no buffer would limit the number of rows, or
+     * the time that they take. */
     for (size_t i = 0; i < count; i++)
-        if (guest->inputs.row_bytes[i] > 0)
+        if (connection->inputs.row_bytes[i] > 0)
             return 0;
     return tsm_fail(EINVAL, "the request's rows hold no data");
 }
 
-static void post_answer(struct tsm_guests *guests, uint32_t number, uint32_t asked, int code)
+static void publish_answer(struct tsm_connections *connections, uint32_t slot_index,
+                           uint32_t request_serial, int code)
 {
-    struct tsm_seat *seat = &guests->shared->seats[number];
-    const struct tsm_guest *guest = guests->by_seat[number];
-    seat->code = code;
-    if (guest) {
-        seat->request = guest->request.mapping.extent;
-        seat->answer = guest->answer.mapping.extent;
+    struct tsm_client_slot *slot = &connections->shared->slots[slot_index];
+    const struct tsm_connection *connection = connections->by_slot[slot_index];
+    slot->code = code;
+    if (connection) {
+        slot->request = connection->request.mapping.bounds;
+        slot->answer = connection->answer.mapping.bounds;
     }
-    /* Pairs with the load in the client's is_answered(). */
-    atomic_store_explicit(&seat->answered, asked, memory_order_release);
-    guests->to_wake[number / TSM_SEATS_PER_WORD] |= tsm_seat_bit(number);
-    guests->any_to_wake = true;
+    /* Pairs with the acquire in the client's is_answered(), and publishes the slot and the
+     * answer. */
+    atomic_store_explicit(&slot->answer_serial, request_serial, memory_order_release);
+    connections->to_wake[slot_index / TSM_SLOTS_PER_WORD] |= tsm_client_slot_bit(slot_index);
+    connections->any_to_wake = true;
 }
 
-static void end_request(struct tsm_guest *guest)
+static void end_request(struct tsm_connection *connection)
 {
-    if (guest->source)
-        TSM_TAKE(guest->source)->users--;
-    free(TSM_TAKE(guest->message));
-    guest->code = 0;
-    guest->busy = false;
+    if (connection->source)
+        TSM_TAKE(connection->source)->users--;
+    free(TSM_TAKE(connection->message));
+    connection->code = 0;
+    connection->busy = false;
 }
 
-void tsm_guest_fail(struct tsm_guest *guest, int code)
+void tsm_connection_fail(struct tsm_connection *connection, int code)
 {
-    if (guest->code < 0)
+    if (connection->code < 0)
         return;
-    guest->code = code;
-    guest->message = strdup(tenshm_error());
+    connection->code = code;
+    connection->message = strdup(tenshm_error());
 }
 
-void tsm_guest_answer(struct tsm_guests *guests, struct tsm_guest *guest, uint64_t version)
+void tsm_connection_answer(struct tsm_connections *connections, struct tsm_connection *connection,
+                           uint64_t version)
 {
-    struct tsm_seat *seat = &guests->shared->seats[guest->seat];
-    struct tsm_counters *counters = &guests->shared->counters;
-    if (guest->code < 0 && guest->answer.for_engine)
-        snprintf(guest->answer.mapping.base, TSM_ERROR_SIZE, "%s",
-                 guest->message ? guest->message : "the server is out of memory");
-    tsm_count(&counters->requests, 1);
-    tsm_count(guest->code < 0 ? &counters->failures : &counters->rows,
-              guest->code < 0 ? 1 : guest->rows);
-    seat->output_count = (uint32_t)guest->outputs.count;
-    seat->version = version;
-    post_answer(guests, guest->seat, guest->heard, guest->code);
-    end_request(guest);
+    struct tsm_client_slot *slot = &connections->shared->slots[connection->slot_index];
+    struct tsm_counters *counters = &connections->shared->counters;
+    if (connection->code < 0 && connection->answer.for_engine)
+        snprintf(connection->answer.mapping.base, TSM_ERROR_SIZE, "%s",
+                 connection->message ? connection->message : "the server is out of memory");
+    tsm_counter_add(&counters->requests, 1);
+    tsm_counter_add(connection->code < 0 ? &counters->failures : &counters->rows,
+                    connection->code < 0 ? 1 : connection->rows);
+    slot->output_count = (uint32_t)connection->outputs.count;
+    slot->version = version;
+    publish_answer(connections, connection->slot_index, connection->serial, connection->code);
+    end_request(connection);
 }
 
-static void vacate(struct tsm_guests *guests, uint32_t number)
+static void free_slot(struct tsm_connections *connections, uint32_t slot_index)
 {
-    struct tsm_guest *guest = guests->by_seat[number];
-    if (guest && guest->busy) { /* A later tick comes back to it. */
-        tsm_guest_fail(guest, tsm_fail(ECANCELED, "the client has left"));
+    struct tsm_connection *connection = connections->by_slot[slot_index];
+    if (connection && connection->busy) {
+        /* tsm_connections_check_peers() frees the slot after the request has ended. */
+        tsm_connection_fail(connection, tsm_fail(ECANCELED, "the client has left"));
         return;
     }
-    if (guest) {
-        free_region(guests, &guest->request);
-        free_region(guests, &guest->answer);
-        free(TSM_TAKE(guests->by_seat[number]));
-        guests->count--;
+    if (connection) {
+        free_region(connections, &connection->request);
+        free_region(connections, &connection->answer);
+        free(TSM_TAKE(connections->by_slot[slot_index]));
+        connections->count--;
     }
-    struct tsm_seat *seat = &guests->shared->seats[number];
-    seat->request = seat->answer = (struct tsm_extent){0};
-    atomic_store(&seat->left, 0);
-    atomic_store(&seat->asked, 0);
-    atomic_store(&seat->answered, 0);
-    atomic_store(&seat->owner, 0); /* Last, as it lets the next client in. */
+    struct tsm_client_slot *slot = &connections->shared->slots[slot_index];
+    slot->request = slot->answer = (struct tsm_region_bounds){0};
+    atomic_store(&slot->has_left, 0);
+    atomic_store(&slot->request_serial, 0);
+    atomic_store(&slot->answer_serial, 0);
+    /* This comes last, because it lets the next client take the slot. */
+    atomic_store(&slot->owner, 0);
 }
 
-static struct tsm_guest *admit(struct tsm_guests *guests, uint32_t number)
+static struct tsm_connection *add_connection(struct tsm_connections *connections,
+                                             uint32_t slot_index)
 {
-    struct tsm_guest *guest = guests->by_seat[number] = calloc(1, sizeof(*guest));
-    if (guest) {
-        guest->seat = number;
-        guests->count++;
+    struct tsm_connection *connection = connections->by_slot[slot_index] =
+        calloc(1, sizeof(*connection));
+    if (connection) {
+        connection->slot_index = slot_index;
+        connections->count++;
     }
-    return guest;
+    return connection;
 }
 
-static void hear(struct tsm_guests *guests, uint32_t number)
+static void read_slot(struct tsm_connections *connections, uint32_t slot_index)
 {
-    struct tsm_seat *seat = &guests->shared->seats[number];
-    if (atomic_load_explicit(&seat->left, memory_order_acquire)) {
-        vacate(guests, number);
+    struct tsm_client_slot *slot = &connections->shared->slots[slot_index];
+    /* Pairs with the store in the client's release_slot(); it has then finished with its
+     * regions. */
+    if (atomic_load_explicit(&slot->has_left, memory_order_acquire)) {
+        free_slot(connections, slot_index);
         return;
     }
-    /* Pairs with the store in the client's ask(); the rest of the request is then readable. */
-    uint32_t asked = atomic_load_explicit(&seat->asked, memory_order_acquire);
-    struct tsm_guest *guest = guests->by_seat[number];
-    if (guest ? guest->busy || asked == guest->heard : asked == 0)
+    /* Pairs with the release in the client's submit(); the rest of the request is then readable. */
+    uint32_t request_serial = atomic_load_explicit(&slot->request_serial, memory_order_acquire);
+    struct tsm_connection *connection = connections->by_slot[slot_index];
+    if (connection ? connection->busy || request_serial == connection->serial : request_serial == 0)
         return;
-    if (!guest && !(guest = admit(guests, number))) {
-        post_answer(guests, number, asked, -ENOMEM);
-        return;
-    }
-    guest->heard = asked;
-    guest->rows = atomic_load_explicit(&seat->rows, memory_order_relaxed);
-    uint32_t verb = atomic_load_explicit(&seat->verb, memory_order_relaxed);
-    if (verb == TSM_RESIZE) {
-        post_answer(guests, number, asked, resize(guests, guest, guest->rows));
+    if (!connection && !(connection = add_connection(connections, slot_index))) {
+        publish_answer(connections, slot_index, request_serial, -ENOMEM);
         return;
     }
-    int code = read_request(guests, guest, verb,
-                            atomic_load_explicit(&seat->input_count, memory_order_relaxed));
+    connection->serial = request_serial;
+    connection->rows = atomic_load_explicit(&slot->rows, memory_order_relaxed);
+    uint32_t kind = atomic_load_explicit(&slot->kind, memory_order_relaxed);
+    if (kind == TSM_RESIZE) {
+        publish_answer(connections, slot_index, request_serial,
+                       resize_request_region(connections, connection, connection->rows));
+        return;
+    }
+    int code = read_request(connections, connection, kind,
+                            atomic_load_explicit(&slot->input_count, memory_order_relaxed));
     if (code < 0) {
-        tsm_guest_fail(guest, code);
-        tsm_guest_answer(guests, guest, 0);
+        tsm_connection_fail(connection, code);
+        tsm_connection_answer(connections, connection, 0);
         return;
     }
-    guest->busy = true;
-    guest->goes_alone = guest->is_declared = false;
-    guest->rows_started = 0;
-    tsm_guests_enqueue(guests, guests->tail, guest);
+    connection->busy = true;
+    connection->runs_alone = connection->is_declared = false;
+    connection->rows_started = 0;
+    tsm_connections_enqueue(connections, connections->tail, connection);
 }
 
-/* Clients can write the count, so it is clamped. Relaxed: a stale one only delays a look. */
-static uint32_t seats_used(const struct tsm_guests *guests)
+/*
+ * Clients can write this count, so it is clamped. Relaxed order is enough, because a stale value
+ * only makes the server see a new slot a little later.
+ */
+static uint32_t slots_used(const struct tsm_connections *connections)
 {
-    uint32_t used = atomic_load_explicit(&guests->shared->seats_used, memory_order_relaxed);
+    uint32_t used = atomic_load_explicit(&connections->shared->slots_used, memory_order_relaxed);
     return (uint32_t)tsm_min(used, TENSHM_MAX_CLIENTS);
 }
 
-static uint32_t words_used(const struct tsm_guests *guests)
+static uint32_t words_used(const struct tsm_connections *connections)
 {
-    return (seats_used(guests) + TSM_SEATS_PER_WORD - 1) / TSM_SEATS_PER_WORD;
+    return (slots_used(connections) + TSM_SLOTS_PER_WORD - 1) / TSM_SLOTS_PER_WORD;
 }
 
-bool tsm_guests_are_calling(const struct tsm_guests *guests)
+bool tsm_connections_have_pending(const struct tsm_connections *connections)
 {
-    for (uint32_t word = words_used(guests); word-- > 0;)
-        if (atomic_load_explicit(&guests->shared->bells[word], memory_order_relaxed))
+    /* This is only a hint, so relaxed order is enough. The caller then reads the slots. */
+    for (uint32_t word = words_used(connections); word-- > 0;)
+        if (atomic_load_explicit(&connections->shared->pending[word], memory_order_relaxed))
             return true;
     return false;
 }
 
-void tsm_guests_listen(struct tsm_guests *guests)
+void tsm_connections_read_pending(struct tsm_connections *connections)
 {
-    for (uint32_t word = 0, words = words_used(guests); word < words; word++) {
-        _Atomic uint32_t *bells = &guests->shared->bells[word];
-        if (!atomic_load_explicit(bells, memory_order_relaxed))
+    for (uint32_t word = 0, words = words_used(connections); word < words; word++) {
+        _Atomic uint32_t *pending = &connections->shared->pending[word];
+        if (!atomic_load_explicit(pending, memory_order_relaxed))
             continue;
-        /* Pairs with the client's ring_bell(). */
-        uint32_t rung = atomic_exchange_explicit(bells, 0, memory_order_acquire);
-        uint32_t first = word * TSM_SEATS_PER_WORD;
-        /* Each seat is in another core's cache, so let the misses overlap. */
-        for (uint32_t left = rung; left; left &= left - 1)
-            __builtin_prefetch(&guests->shared->seats[first + (uint32_t)__builtin_ctz(left)]);
-        for (; rung; rung &= rung - 1)
-            hear(guests, first + (uint32_t)__builtin_ctz(rung));
+        /* Pairs with the release in the client's notify_server(); the slots are then readable. */
+        uint32_t bits = atomic_exchange_explicit(pending, 0, memory_order_acquire);
+        uint32_t first = word * TSM_SLOTS_PER_WORD;
+        /* Each slot is in another core's cache. Prefetch them all, so that the misses overlap. */
+        for (uint32_t rest = bits; rest; rest &= rest - 1)
+            __builtin_prefetch(&connections->shared->slots[first + (uint32_t)__builtin_ctz(rest)]);
+        for (; bits; bits &= bits - 1)
+            read_slot(connections, first + (uint32_t)__builtin_ctz(bits));
     }
-    tsm_guests_wake(guests);
+    tsm_connections_wake(connections);
 }
 
-void tsm_guests_wake(struct tsm_guests *guests)
+void tsm_connections_wake(struct tsm_connections *connections)
 {
-    if (!guests->any_to_wake)
+    if (!connections->any_to_wake)
         return;
-    guests->any_to_wake = false;
-    atomic_thread_fence(
-        memory_order_seq_cst); /* Pairs with the one in the client's sleep_until(). */
-    for (uint32_t word = 0, words = words_used(guests); word < words; word++) {
-        _Atomic uint32_t *sleepers = &guests->shared->sleepers[word];
+    connections->any_to_wake = false;
+    /* Pairs with the fence in the client's sleep_until(). Either we see its bit in `sleepers`, or
+     * it sees the answer and does not sleep. */
+    atomic_thread_fence(memory_order_seq_cst);
+    for (uint32_t word = 0, words = words_used(connections); word < words; word++) {
+        _Atomic uint32_t *sleepers = &connections->shared->sleepers[word];
         uint32_t asleep =
-            guests->to_wake[word] & atomic_load_explicit(sleepers, memory_order_relaxed);
-        guests->to_wake[word] = 0;
+            connections->to_wake[word] & atomic_load_explicit(sleepers, memory_order_relaxed);
+        connections->to_wake[word] = 0;
         if (asleep) {
             atomic_fetch_and_explicit(sleepers, ~asleep, memory_order_relaxed);
             int64_t started = tsm_now();
             tsm_futex_wake(sleepers, INT_MAX, asleep);
-            guests->time_waking += tsm_now() - started;
+            connections->time_waking += tsm_now() - started;
         }
     }
 }
 
-void tsm_guests_wake_all(struct tsm_guests *guests)
+void tsm_connections_wake_all(struct tsm_connections *connections)
 {
-    memset(guests->to_wake, 0xff, sizeof(guests->to_wake));
-    guests->any_to_wake = true;
-    tsm_guests_wake(guests);
+    memset(connections->to_wake, 0xff, sizeof(connections->to_wake));
+    connections->any_to_wake = true;
+    tsm_connections_wake(connections);
 }
 
-void tsm_guests_tidy(struct tsm_guests *guests)
+void tsm_connections_check_peers(struct tsm_connections *connections)
 {
-    uint32_t used = seats_used(guests);
-    for (uint32_t step = 0; step < tsm_min(used, PROBES_A_TICK); step++) {
-        uint32_t number = guests->next_to_probe++ % used;
-        const struct tsm_seat *seat = &guests->shared->seats[number];
-        uint64_t owner = atomic_load(&seat->owner);
-        if (owner && (atomic_load(&seat->left) || !tsm_member_is_alive(guests->segment, owner)))
-            vacate(guests, number);
+    uint32_t used = slots_used(connections);
+    for (uint32_t step = 0; step < tsm_min(used, PROBES_PER_TICK); step++) {
+        uint32_t slot_index = connections->next_to_probe++ % used;
+        const struct tsm_client_slot *slot = &connections->shared->slots[slot_index];
+        uint64_t owner = atomic_load(&slot->owner);
+        if (owner &&
+            (atomic_load(&slot->has_left) || !tsm_member_is_alive(connections->segment, owner)))
+            free_slot(connections, slot_index);
     }
-    tsm_sources_tidy(&guests->sources);
+    tsm_dataset_cache_evict_unwanted(&connections->datasets);
 }
 
-void tsm_guests_close(struct tsm_guests *guests)
+void tsm_connections_close(struct tsm_connections *connections)
 {
-    /* The pages stay, since clients may be reading their answers. They go with the file. */
-    for (uint32_t number = 0; number < TENSHM_MAX_CLIENTS; number++) {
-        struct tsm_guest *guest = TSM_TAKE(guests->by_seat[number]);
-        if (!guest)
+    /* The regions are unmapped but their pages are kept, because clients may still be reading their
+     * answers. The kernel frees them with the file. */
+    for (uint32_t slot_index = 0; slot_index < TENSHM_MAX_CLIENTS; slot_index++) {
+        struct tsm_connection *connection = TSM_TAKE(connections->by_slot[slot_index]);
+        if (!connection)
             continue;
-        end_request(guest);
-        unmap_region(guests, &guest->request);
-        unmap_region(guests, &guest->answer);
-        free(guest);
+        end_request(connection);
+        unmap_region(connections, &connection->request);
+        unmap_region(connections, &connection->answer);
+        free(connection);
     }
-    tsm_sources_close(&guests->sources);
+    tsm_dataset_cache_evict_idle(&connections->datasets);
 }

@@ -1,4 +1,7 @@
-/* The server's side of the seats: reading requests, owning the regions, and giving answers. */
+/*
+ * The server's state for each client: noticing its requests, queueing them, publishing the answers,
+ * and freeing its slot when it leaves or dies.
+ */
 #pragma once
 
 #include "serve/dataset-cache.h"
@@ -9,91 +12,109 @@ struct tsm_served_region {
     char *for_engine; /* The same memory, as the engine's device addresses it. */
 };
 
-/* A client, and its request while it has one. None of this is shared. */
-struct tsm_guest {
-    struct tsm_guest *next; /* In the queue. */
-    uint32_t seat;
-    uint32_t heard;   /* The latest `asked` that was read. */
+/* One client, and its request while it has one. This is private to the server. */
+struct tsm_connection {
+    struct tsm_connection *next; /* The next request in the queue. */
+    uint32_t slot_index;
+    uint32_t serial;  /* The latest `request_serial` that was read. */
     bool busy;        /* It has a request that is not answered yet. */
-    bool goes_alone;  /* A batch that it was in has failed. */
-    bool is_declared; /* Its answer has a place and forms. */
+    bool runs_alone;  /* The request was in a batch that failed. */
+    bool is_declared; /* The answer region is laid out for the outputs. */
     uint64_t rows, rows_started;
     unsigned batches_running;
-    int code; /* Of the request's first failure, with its message. */
+    int code; /* The request's first failure, which `message` describes. */
     char *message;
-    struct tsm_source *source;
+    struct tsm_cached_dataset *source; /* The dataset that a TSM_BY_RANGE request reads. */
     struct tsm_served_region request, answer;
     const char *input_rows[TENSHM_MAX_CALL_ARRAYS];
     uint64_t output_offsets[TENSHM_MAX_CALL_ARRAYS];
     struct tsm_signature inputs, outputs;
 };
 
-struct tsm_guests {
+/* All of a server's connections, and the queue of their requests. */
+struct tsm_connections {
     struct tsm_segment *segment;
     struct tsm_server_shared *shared;
     int device;
-    uint64_t end;                    /* Of the file. Offsets are never used twice. */
-    struct tsm_guest *first, **tail; /* Requests with rows still to start, oldest first. */
-    uint32_t to_wake[TSM_SEAT_WORDS];
+    /* The end of the last region. No offset is used twice. */
+    uint64_t end;
+    /* The queue of requests that have rows still to start, oldest first. */
+    struct tsm_connection *first, **tail;
+    uint32_t to_wake[TSM_SLOT_WORDS];
     bool any_to_wake;
-    int64_t time_waking;
-    uint32_t count; /* Of the guests in `by_seat`. */
+    int64_t time_waking; /* The total time spent waking clients. */
+    uint32_t count;      /* The number of connections in `by_slot`. */
     uint32_t next_to_probe;
-    struct tsm_sources sources;
-    struct tsm_guest *by_seat[TENSHM_MAX_CLIENTS];
+    struct tsm_dataset_cache datasets;
+    struct tsm_connection *by_slot[TENSHM_MAX_CLIENTS];
 };
 
-void tsm_guests_init(struct tsm_guests *guests, struct tsm_segment *segment,
-                     struct tsm_server_shared *shared, int device);
+void tsm_connections_init(struct tsm_connections *connections, struct tsm_segment *segment,
+                          struct tsm_server_shared *shared, int device);
 
-/* `link` is `&first`, `tail`, or the `next` of a guest in the queue. */
-static inline void tsm_guests_enqueue(struct tsm_guests *guests, struct tsm_guest **link,
-                                      struct tsm_guest *guest)
+/*
+ * Insert a request at `link`, which is `&first`, `tail`, or the address of the `next` of a queued
+ * connection.
+ */
+static inline void tsm_connections_enqueue(struct tsm_connections *connections,
+                                           struct tsm_connection **link,
+                                           struct tsm_connection *connection)
 {
-    guest->next = *link;
-    *link = guest;
-    if (!guest->next)
-        guests->tail = &guest->next;
+    connection->next = *link;
+    *link = connection;
+    if (!connection->next)
+        connections->tail = &connection->next;
 }
 
-static inline struct tsm_guest *tsm_guests_dequeue(struct tsm_guests *guests,
-                                                   struct tsm_guest **link)
+static inline struct tsm_connection *tsm_connections_dequeue(struct tsm_connections *connections,
+                                                             struct tsm_connection **link)
 {
-    struct tsm_guest *guest = *link;
-    *link = guest->next;
+    struct tsm_connection *connection = *link;
+    *link = connection->next;
     if (!*link)
-        guests->tail = link;
-    return guest;
+        connections->tail = link;
+    return connection;
 }
 
-/* Whether a bell has rung. */
-bool tsm_guests_are_calling(const struct tsm_guests *guests);
+/* Whether any client has changed its slot since tsm_connections_read_pending() last ran. */
+bool tsm_connections_have_pending(const struct tsm_connections *connections);
 
-/* Queue the new requests, and deal with all else that the bells announce. */
-void tsm_guests_listen(struct tsm_guests *guests);
+/*
+ * Read each slot that has changed: queue new requests, resize regions, and free the slots of
+ * clients that have left.
+ */
+void tsm_connections_read_pending(struct tsm_connections *connections);
 
-/* Give the guest's answer a place, and its outputs their forms. */
-int tsm_guest_declare(struct tsm_guests *guests, struct tsm_guest *guest,
-                      const struct tsm_signature *outputs);
+/* Make the answer region large enough for these outputs, and write their specs into it. */
+int tsm_connection_declare(struct tsm_connections *connections, struct tsm_connection *connection,
+                           const struct tsm_signature *outputs);
 
-/* Record a failure of the guest's request, with this thread's message. */
-void tsm_guest_fail(struct tsm_guest *guest, int code);
+/*
+ * Record that the request has failed, with this thread's error message. The first failure is kept.
+ */
+void tsm_connection_fail(struct tsm_connection *connection, int code);
 
-/* End the guest's request, which is in no queue or batch. Follow up with tsm_guests_wake(). */
-void tsm_guest_answer(struct tsm_guests *guests, struct tsm_guest *guest, uint64_t version);
+/*
+ * Answer the request, which must not be queued or running. Call tsm_connections_wake() afterwards.
+ */
+void tsm_connection_answer(struct tsm_connections *connections, struct tsm_connection *connection,
+                           uint64_t version);
 
 /* Wake the clients that were answered and are asleep, or every client. */
-void tsm_guests_wake(struct tsm_guests *guests);
-void tsm_guests_wake_all(struct tsm_guests *guests);
+void tsm_connections_wake(struct tsm_connections *connections);
+void tsm_connections_wake_all(struct tsm_connections *connections);
 
-/* Call it at each tick. Frees what dead clients had. */
-void tsm_guests_tidy(struct tsm_guests *guests);
+/* Free the slots of dead clients, and the datasets that nobody wants. Call it at each tick. */
+void tsm_connections_check_peers(struct tsm_connections *connections);
 
 /* Unmap everything. No batch may be running. */
-void tsm_guests_close(struct tsm_guests *guests);
+void tsm_connections_close(struct tsm_connections *connections);
 
-/* For a counter that one thread writes, which needs no locked instruction. */
-static inline void tsm_count(_Atomic uint64_t *counter, uint64_t more)
+/*
+ * Add to a counter that only one thread writes, and that therefore needs no locked instruction.
+ * Relaxed order is enough, because the counters are only statistics.
+ */
+static inline void tsm_counter_add(_Atomic uint64_t *counter, uint64_t more)
 {
     uint64_t value = atomic_load_explicit(counter, memory_order_relaxed);
     atomic_store_explicit(counter, value + more, memory_order_relaxed);

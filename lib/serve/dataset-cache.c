@@ -3,50 +3,50 @@
 #include "core/error.h"
 #include "core/os/file-lock.h"
 
-/* Each takes a descriptor, of which a process often has only 1,024. */
-enum { MAX_IDLE_SOURCES = 256 };
+/* Each open dataset takes a descriptor, and a process often has only 1,024 of those. */
+enum { MAX_IDLE_DATASETS = 256 };
 
-static void close_where(struct tsm_sources *sources,
-                        bool (*is_spent)(const struct tsm_source *source))
+static void evict_where(struct tsm_dataset_cache *cache,
+                        bool (*should_evict)(const struct tsm_cached_dataset *entry))
 {
-    for (size_t bucket = 0; bucket < TSM_SOURCE_BUCKETS; bucket++) {
-        for (struct tsm_source **link = &sources->buckets[bucket], *source; (source = *link);) {
-            if (source->users > 0 || !is_spent(source)) {
-                link = &source->next;
+    for (size_t bucket = 0; bucket < TSM_DATASET_CACHE_BUCKETS; bucket++) {
+        for (struct tsm_cached_dataset **link = &cache->buckets[bucket], *entry; (entry = *link);) {
+            if (entry->users > 0 || !should_evict(entry)) {
+                link = &entry->next;
                 continue;
             }
-            *link = source->next;
-            tsm_dataset_close_after(source->dataset, TSM_NO_GPU_WORK);
-            free(source);
-            sources->count--;
+            *link = entry->next;
+            tsm_dataset_close_after(entry->dataset, TSM_NO_GPU_WORK);
+            free(entry);
+            cache->count--;
         }
     }
 }
 
-/* Clients that hold a dataset go on with it, even if its name has been removed. */
-static bool is_unwanted(const struct tsm_source *source)
+/* A client that holds a dataset may go on using it, even after its name has been removed. */
+static bool is_unwanted(const struct tsm_cached_dataset *entry)
 {
-    const struct tsm_segment *segment = &source->dataset->segment;
+    const struct tsm_segment *segment = &entry->dataset->segment;
     return !tsm_is_held(segment->fd) && !tsm_segment_outlives_handle(segment);
 }
 
-static bool always(const struct tsm_source *source)
+static bool always(const struct tsm_cached_dataset *entry)
 {
-    (void)source;
+    (void)entry;
     return true;
 }
 
-void tsm_sources_tidy(struct tsm_sources *sources)
+void tsm_dataset_cache_evict_unwanted(struct tsm_dataset_cache *cache)
 {
-    close_where(sources, is_unwanted);
+    evict_where(cache, is_unwanted);
 }
 
-void tsm_sources_close(struct tsm_sources *sources)
+void tsm_dataset_cache_evict_idle(struct tsm_dataset_cache *cache)
 {
-    close_where(sources, always);
+    evict_where(cache, always);
 }
 
-static int open_source(const char *name, uint64_t id, struct tsm_source **out)
+static int open_entry(const char *name, uint64_t id, struct tsm_cached_dataset **out)
 {
     TSM_AUTO_DATASET struct tenshm_dataset *dataset = NULL;
     int code = tenshm_dataset_open_on_host(name, 0, &dataset);
@@ -56,29 +56,30 @@ static int open_source(const char *name, uint64_t id, struct tsm_source **out)
                         "or replaced; send its rows by value",
                         name);
     TSM_TRY(code);
-    tsm_segment_drop_hold(&dataset->segment); /* Its name must not outlast its users. */
+    /* The cache must not keep the dataset's name alive after its real users have gone. */
+    tsm_segment_drop_hold(&dataset->segment);
     if (!(*out = calloc(1, sizeof(**out))))
         return tsm_fail_memory();
     (*out)->dataset = TSM_TAKE(dataset);
     return 0;
 }
 
-int tsm_sources_use(struct tsm_sources *sources, const char *name, uint64_t id,
-                    struct tsm_source **out)
+int tsm_dataset_cache_acquire(struct tsm_dataset_cache *cache, const char *name, uint64_t id,
+                              struct tsm_cached_dataset **out)
 {
-    struct tsm_source **bucket = &sources->buckets[(id >> 32) % TSM_SOURCE_BUCKETS];
-    struct tsm_source *source = *bucket;
-    while (source && tenshm_dataset_id(source->dataset) != id)
-        source = source->next;
-    if (!source) {
-        if (sources->count >= MAX_IDLE_SOURCES)
-            tsm_sources_close(sources);
-        TSM_TRY(open_source(name, id, &source));
-        source->next = *bucket;
-        *bucket = source;
-        sources->count++;
+    struct tsm_cached_dataset **bucket = &cache->buckets[(id >> 32) % TSM_DATASET_CACHE_BUCKETS];
+    struct tsm_cached_dataset *entry = *bucket;
+    while (entry && tenshm_dataset_id(entry->dataset) != id)
+        entry = entry->next;
+    if (!entry) {
+        if (cache->count >= MAX_IDLE_DATASETS)
+            tsm_dataset_cache_evict_idle(cache);
+        TSM_TRY(open_entry(name, id, &entry));
+        entry->next = *bucket;
+        *bucket = entry;
+        cache->count++;
     }
-    source->users++;
-    *out = source;
+    entry->users++;
+    *out = entry;
     return 0;
 }

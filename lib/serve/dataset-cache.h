@@ -3,25 +3,26 @@
 
 #include "data/dataset/dataset.h"
 
-struct tsm_source {
-    struct tsm_source *next;
+struct tsm_cached_dataset {
+    struct tsm_cached_dataset *next;
     struct tenshm_dataset *dataset;
-    unsigned users; /* Requests that are reading it. */
+    unsigned users; /* The requests that are reading it. Each decrements this when it ends. */
 };
 
-enum { TSM_SOURCE_BUCKETS = 64 };
+enum { TSM_DATASET_CACHE_BUCKETS = 64 };
 
-/* All zeros is an empty set. */
-struct tsm_sources {
-    struct tsm_source *buckets[TSM_SOURCE_BUCKETS];
+/* A hash table by dataset id. All zeros is an empty cache. */
+struct tsm_dataset_cache {
+    struct tsm_cached_dataset *buckets[TSM_DATASET_CACHE_BUCKETS];
     size_t count;
 };
 
 /* Find or open the dataset `name`, whose id must be `id`, and count one more user of it. */
-int tsm_sources_use(struct tsm_sources *sources, const char *name, uint64_t id,
-                    struct tsm_source **out);
+int tsm_dataset_cache_acquire(struct tsm_dataset_cache *cache, const char *name, uint64_t id,
+                              struct tsm_cached_dataset **out);
 
-/* Call it at each tick. Unmaps the datasets that nobody else has any more. */
-void tsm_sources_tidy(struct tsm_sources *sources);
+/* Close the idle datasets that no other process has any more. Call it at each tick. */
+void tsm_dataset_cache_evict_unwanted(struct tsm_dataset_cache *cache);
 
-void tsm_sources_close(struct tsm_sources *sources);
+/* Close every dataset that no request is reading. */
+void tsm_dataset_cache_evict_idle(struct tsm_dataset_cache *cache);

@@ -10,7 +10,10 @@
 
 TSM_DEFINE_CLEANUP(struct tenshm_server, tenshm_server_close)
 
-/* A dead server's clients hold its segment, so its name has to be taken from them. */
+/*
+ * The clients of a dead server still hold its segment, so nothing else would free the name for a
+ * new server.
+ */
 static void evict_if_dead(const struct tsm_name *name)
 {
     struct tsm_segment segment;
@@ -45,12 +48,12 @@ static int open_for_clients(struct tenshm_server *server, const char *text,
                                       TSM_SERVER_LAYOUT, sizeof(*server->shared),
                                       (void **)&server->shared));
     struct tsm_server_shared *shared = server->shared;
-    tsm_guests_init(&server->guests, &server->segment, shared, server->engine.device);
+    tsm_connections_init(&server->connections, &server->segment, shared, server->engine.device);
     shared->pid = getpid();
     shared->on_gpu = server->engine.device != TENSHM_HOST;
     stpcpy(shared->description, options->description ? options->description : "");
     atomic_init(&shared->counters.version, server->version);
-    TSM_TRY(tsm_member_join(&server->segment, &shared->header, &shared->ticket));
+    TSM_TRY(tsm_member_join(&server->segment, &shared->header, &shared->member_id));
     return tsm_segment_publish(&server->segment, flags);
 }
 
@@ -69,7 +72,7 @@ static int adopt_engine(struct tenshm_server *server)
         engine->max_rows = TSM_MAX_ROWS;
     server->version = engine->weights ? tenshm_weights_version(engine->weights) : 0;
     for (unsigned lane = 0; lane < engine->depth; lane++) {
-        server->batches[lane].guests = &server->guests;
+        server->batches[lane].connections = &server->connections;
         server->batches[lane].lane = lane;
     }
     return 0;
@@ -124,26 +127,27 @@ void tenshm_server_stop(struct tenshm_server *server)
     errno = saved;
 }
 
-void tsm_server_shut(struct tenshm_server *server)
+void tsm_server_mark_closed(struct tenshm_server *server)
 {
     atomic_store(&server->shared->closed, 1);
-    tsm_guests_wake_all(&server->guests);
+    tsm_connections_wake_all(&server->connections);
 }
 
-static int end_service(struct tenshm_server *server)
+static int stop_and_destroy(struct tenshm_server *server)
 {
     if (server->has_thread) {
         tenshm_server_stop(server);
         pthread_join(server->thread, NULL);
     }
     if (server->segment.published) {
-        tsm_server_shut(server);
+        tsm_server_mark_closed(server);
         tsm_remove_name(&server->segment.name, server->segment.id, NULL);
     }
-    /* The engine goes first: it waits for whatever a failure left running on the regions. */
+    /* Destroy the engine before unmapping the regions. It waits for any GPU work that a failure
+     * left running on them. */
     if (server->engine.destroy)
         server->engine.destroy(server->engine.context);
-    tsm_guests_close(&server->guests);
+    tsm_connections_close(&server->connections);
     for (unsigned lane = 0; lane < TENSHM_MAX_DEPTH; lane++)
         free(server->batches[lane].joined);
     if (server->thread_code < 0)
@@ -155,8 +159,9 @@ int tenshm_server_close(struct tenshm_server *server)
 {
     if (!server)
         return 0;
-    /* A forked child's copy of the rest was caught in mid-step, and is left alone. */
-    int code = server->epoch == tsm_fork_epoch ? end_service(server) : 0;
+    /* A fork may have copied the server's state in the middle of a step, so a forked child only
+     * unmaps the segment and frees the handle. */
+    int code = server->epoch == tsm_fork_epoch ? stop_and_destroy(server) : 0;
     tsm_server_detach(&server->segment, &server->shared);
     free(server);
     return code;
@@ -190,8 +195,8 @@ int tenshm_server_stats(const char *name, struct tenshm_server_stats *out)
         .pid = shared->pid,
         .alive = tsm_server_is_alive(&segment, shared),
     };
-    for (uint64_t seat = tsm_min(shared->seats_used, TENSHM_MAX_CLIENTS); seat-- > 0;)
-        out->clients += shared->seats[seat].owner != 0;
+    for (uint64_t slot = tsm_min(shared->slots_used, TENSHM_MAX_CLIENTS); slot-- > 0;)
+        out->clients += shared->slots[slot].owner != 0;
     tsm_server_detach(&segment, &shared);
     return 0;
 }

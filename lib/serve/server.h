@@ -1,4 +1,4 @@
-/* A server's handle. server.c makes and ends one, and loop.c runs it. */
+/* A server's handle. server.c creates and closes a server, and loop.c runs it. */
 #pragma once
 
 #include <pthread.h>
@@ -14,7 +14,7 @@ struct tenshm_server {
 
     struct tenshm_engine engine;
     bool keep_version;
-    uint64_t version;
+    uint64_t version; /* The version of the weights that the engine is using. */
 
     atomic_bool stopping;
     bool has_thread;
@@ -22,12 +22,12 @@ struct tenshm_server {
     int thread_code;
     char thread_message[TSM_ERROR_SIZE];
 
-    unsigned running;
-    uint64_t slow_batches; /* In a row. */
+    unsigned running;      /* The number of batches that are running. */
+    uint64_t slow_batches; /* How many batches in a row have been slow. */
     unsigned cores;
     struct tenshm_batch batches[TENSHM_MAX_DEPTH];
-    struct tsm_guests guests;
+    struct tsm_connections connections;
 };
 
 /* Tell every client, at once, that no answer will come. */
-void tsm_server_shut(struct tenshm_server *server);
+void tsm_server_mark_closed(struct tenshm_server *server);

@@ -38,7 +38,7 @@ void tsm_server_detach(struct tsm_segment *segment, struct tsm_server_shared **s
 
 bool tsm_server_is_alive(const struct tsm_segment *segment, const struct tsm_server_shared *shared)
 {
-    return !atomic_load(&shared->closed) && tsm_member_is_alive(segment, shared->ticket);
+    return !atomic_load(&shared->closed) && tsm_member_is_alive(segment, shared->member_id);
 }
 
 int tsm_check_array_count(size_t count)
@@ -57,8 +57,11 @@ int tsm_check_array_name(const char *name)
                     TENSHM_MAX_CALL_NAME);
 }
 
-/* No buffer bounds the other axes of an empty array, and engines multiply them. */
-static bool can_be_batched_empty(const struct tenshm_array *array)
+/*
+ * No buffer limits the other axes of an empty array, but engines multiply them. So check that their
+ * product cannot overflow, even in the largest batch.
+ */
+static bool stays_empty_when_batched(const struct tenshm_array *array)
 {
     struct tenshm_array batch = *array;
     batch.shape[0] = TSM_MAX_ROWS;
@@ -77,14 +80,14 @@ int tsm_signature_add(struct tsm_signature *signature, const struct tenshm_array
         return tsm_fail(EINVAL, "array '%s' must be a plain array of numbers to go in a call",
                         name);
     uint64_t row_bytes = tsm_array_row_bytes(array);
-    if (row_bytes == UINT64_MAX || (row_bytes == 0 && !can_be_batched_empty(array)))
+    if (row_bytes == UINT64_MAX || (row_bytes == 0 && !stays_empty_when_batched(array)))
         return tsm_fail(EINVAL, "array '%s' has an impossible shape", name);
 
-    struct tsm_form *form = &signature->forms[signature->count];
-    *form = (struct tsm_form){.dtype = array->dtype, .ndim = array->ndim};
-    memcpy(form->name, name, strlen(name) + 1);
+    struct tsm_array_spec *spec = &signature->specs[signature->count];
+    *spec = (struct tsm_array_spec){.dtype = array->dtype, .ndim = array->ndim};
+    memcpy(spec->name, name, strlen(name) + 1);
     for (unsigned axis = 1; axis < array->ndim; axis++)
-        form->row_shape[axis - 1] = array->shape[axis];
+        spec->row_shape[axis - 1] = array->shape[axis];
     signature->row_bytes[signature->count++] = row_bytes;
     return 0;
 }
@@ -101,33 +104,34 @@ int tsm_signature_of(struct tsm_signature *out, const struct tenshm_array *array
             return tsm_fail(EINVAL,
                             "array '%s' has %" PRIu64 " rows where %" PRIu64
                             " are expected; the first axis of every array is the rows",
-                            out->forms[i].name, arrays[i].shape[0], rows);
+                            out->specs[i].name, arrays[i].shape[0], rows);
     }
     return 0;
 }
 
-void tsm_form_to_array(const struct tsm_form *form, uint64_t rows, struct tenshm_array *out)
+void tsm_array_from_spec(const struct tsm_array_spec *spec, uint64_t rows, struct tenshm_array *out)
 {
-    out->name = form->name;
-    out->dtype = form->dtype;
-    out->ndim = form->ndim;
+    out->name = spec->name;
+    out->dtype = spec->dtype;
+    out->ndim = spec->ndim;
     out->shape[0] = rows;
-    memcpy(out->shape + 1, form->row_shape, sizeof(form->row_shape));
+    memcpy(out->shape + 1, spec->row_shape, sizeof(spec->row_shape));
 }
 
 int tsm_signature_read(struct tsm_signature *out, const char *region, size_t count)
 {
     TSM_TRY(tsm_check_array_count(count));
-    /* The last call's forms were checked, and are nearly always this one's. */
-    if (out->count == count && memcmp(out->forms, region, count * sizeof(out->forms[0])) == 0)
+    /* The specs are nearly always those of the last call, which have been checked already. */
+    if (out->count == count && memcmp(out->specs, region, count * sizeof(out->specs[0])) == 0)
         return 0;
     out->count = 0;
     for (size_t i = 0; i < count; i++) {
-        struct tsm_form form;
+        struct tsm_array_spec spec;
         struct tenshm_array array = {0};
-        memcpy(&form, region + i * sizeof(form), sizeof(form));
-        atomic_signal_fence(memory_order_seq_cst); /* Keeps the compiler from reading it twice. */
-        tsm_form_to_array(&form, 0, &array);
+        memcpy(&spec, region + i * sizeof(spec), sizeof(spec));
+        /* Make the compiler use the copy, and not read the shared original again. */
+        atomic_signal_fence(memory_order_seq_cst);
+        tsm_array_from_spec(&spec, 0, &array);
         TSM_TRY(tsm_signature_add(out, &array));
     }
     return 0;
@@ -135,21 +139,21 @@ int tsm_signature_read(struct tsm_signature *out, const char *region, size_t cou
 
 void tsm_signature_write(const struct tsm_signature *signature, char *region)
 {
-    size_t size = signature->count * sizeof(signature->forms[0]);
-    if (memcmp(region, signature->forms, size) != 0)
-        memcpy(region, signature->forms, size);
+    size_t size = signature->count * sizeof(signature->specs[0]);
+    if (memcmp(region, signature->specs, size) != 0)
+        memcpy(region, signature->specs, size);
 }
 
 bool tsm_signature_equal(const struct tsm_signature *a, const struct tsm_signature *b)
 {
-    return a->count == b->count && memcmp(a->forms, b->forms, a->count * sizeof(a->forms[0])) == 0;
+    return a->count == b->count && memcmp(a->specs, b->specs, a->count * sizeof(a->specs[0])) == 0;
 }
 
 uint64_t tsm_signature_place(const struct tsm_signature *signature, uint64_t rows,
                              uint64_t offsets[TENSHM_MAX_CALL_ARRAYS])
 {
     const uint64_t beyond_any_machine = (uint64_t)1 << 56;
-    uint64_t end = signature->count * sizeof(signature->forms[0]);
+    uint64_t end = signature->count * sizeof(signature->specs[0]);
     for (size_t i = 0; i < signature->count; i++) {
         uint64_t size;
         if (__builtin_mul_overflow(rows, signature->row_bytes[i], &size) ||
@@ -161,9 +165,9 @@ uint64_t tsm_signature_place(const struct tsm_signature *signature, uint64_t row
     return end;
 }
 
-bool tsm_region_suits(struct tsm_region *region, uint64_t need)
+bool tsm_region_fits(struct tsm_region *region, uint64_t need)
 {
-    uint64_t size = region->extent.size;
+    uint64_t size = region->bounds.size;
     region->small_uses = size > TSM_MIB && need < size / 8 ? region->small_uses + 1 : 0;
     return need <= size && region->small_uses < SMALL_USES_TO_SHRINK;
 }
@@ -171,6 +175,6 @@ bool tsm_region_suits(struct tsm_region *region, uint64_t need)
 void tsm_region_unmap(struct tsm_region *region)
 {
     if (region->base)
-        munmap(region->base, region->extent.size);
+        munmap(region->base, region->bounds.size);
     *region = (struct tsm_region){0};
 }

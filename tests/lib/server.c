@@ -127,7 +127,7 @@ START_TEST(each_of_many_mixed_requests_gets_its_own_answer_or_fails_alone)
 }
 END_TEST
 
-/* Gives each batch a wrong answer first, and takes that back. */
+/* Gives each batch a wrong answer first. poll_twice() then has the batch started again. */
 static int start_twice(void *starts, struct tenshm_batch *batch)
 {
     if (++((int *)starts)[tenshm_batch_lane(batch)] == 2) {
@@ -212,8 +212,8 @@ START_TEST(request_too_large_for_shm_fails_and_the_client_goes_on)
     struct tenshm_client *client = connect_client();
     TSM_AUTO_FREE int *zeros = calloc(4 << 20, sizeof(int));
     struct tenshm_answer answer;
-    for (uint64_t width = 4 << 10; width >= 1 << 10;
-         width /= 4) { /* The request, then the answer. */
+    /* The first request does not fit. The second does, but its answer does not. */
+    for (uint64_t width = 4 << 10; width >= 1 << 10; width /= 4) {
         struct tenshm_array input = matrix_of("x", TENSHM_I32, 1 << 10, width, zeros);
         ASSERT_FAILS(tenshm_client_call(client, &input, 1, 30, &answer), ENOSPC, "--shm-size");
     }
@@ -262,14 +262,14 @@ END_TEST
 START_TEST(huge_request_holds_nobody_up_and_ends_with_its_client)
 {
     start_doubler();
-    struct tenshm_client *greedy = connect_client(), *modest = connect_client();
+    struct tenshm_client *large = connect_client(), *small = connect_client();
     struct tenshm_array array = vector_of("x", TENSHM_I32, 1 << 22, NULL);
     struct tenshm_dataset *dataset;
     ASSERT_OK(tenshm_dataset_create("data", &array, 1, NULL, &dataset));
-    ck_assert_int_eq(call_number(modest, 1, 30), 2);
-    ASSERT_OK(tenshm_client_send_range(greedy, dataset, (const char *[]){"x"}, 1, 0, 1 << 22, 30));
-    ck_assert_int_eq(call_number(modest, 2, 30), 4);
-    tenshm_client_close(greedy);
+    ck_assert_int_eq(call_number(small, 1, 30), 2);
+    ASSERT_OK(tenshm_client_send_range(large, dataset, (const char *[]){"x"}, 1, 0, 1 << 22, 30));
+    ck_assert_int_eq(call_number(small, 2, 30), 4);
+    tenshm_client_close(large);
     ASSERT_EVENTUALLY(stats().clients == 1);
     ck_assert_uint_eq(stats().rows, 2);
 }
@@ -318,9 +318,9 @@ START_TEST(one_signal_ends_a_call_that_is_still_yielding)
     struct tenshm_object object;
     ASSERT_OK(tenshm_inspect("doubler@server", &object));
     TSM_AUTO_CLOSE int fd = open(object.path, O_RDWR | O_CLOEXEC);
-    uint32_t patience = TSM_SECOND;
-    ck_assert(
-        pwrite(fd, &patience, sizeof(patience), offsetof(struct tsm_server_shared, patience)) > 0);
+    uint32_t spin_ns = TSM_SECOND;
+    ck_assert(pwrite(fd, &spin_ns, sizeof(spin_ns), offsetof(struct tsm_server_shared, spin_ns)) >
+              0);
 
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = do_nothing}, NULL);
     timer_t timer;
@@ -352,7 +352,7 @@ static void serve_beside_a_forked_child(void *unused)
     if (fork() == 0) {
         char byte;
         close(ready.fds[1]);
-        _exit((int)read(ready.fds[0], &byte, 1)); /* Until the test ends. */
+        _exit((int)read(ready.fds[0], &byte, 1)); /* This blocks until the test ends. */
     }
     tenshm_server_run(server);
     (void)unused;
@@ -414,6 +414,7 @@ START_TEST(killed_clients_harm_nobody_and_leave_nothing)
     for (int round = 0; round < 50; round++) {
         pid_t victim = child_start(call_until_killed, NULL);
         gate_wait(&ready);
+        /* Kill the client at a random point in its calls. */
         usleep(random_next(&seed) % 2000);
         child_kill(victim);
         ck_assert_int_eq(call_number(client, round, 30), 2 * round);
@@ -424,40 +425,40 @@ END_TEST
 
 static void scribble(void *bytes, size_t size, uint64_t *seed)
 {
-    /* Mostly small numbers, which get past the first checks. */
+    /* Most of the numbers are small, so that they get past the first checks. */
     for (uint32_t *word = bytes; word < (uint32_t *)bytes + size / 4; word++)
         if (random_next(seed) % 8 == 0)
             *word = (uint32_t)(random_next(seed) % 16 ? random_next(seed) % 8 : random_next(seed));
 }
 
-START_TEST(client_that_scribbles_on_its_seat_and_buffer_cannot_harm_the_server)
+START_TEST(client_that_scribbles_on_its_slot_and_buffer_cannot_harm_the_server)
 {
     ck_assert(use_private_shm(64));
     start_doubler();
-    struct tenshm_client *vandal = connect_client(), *honest = connect_client();
-    ck_assert_int_eq(call_number(vandal, 1, 30), 2);
+    struct tenshm_client *faulty = connect_client(), *healthy = connect_client();
+    ck_assert_int_eq(call_number(faulty, 1, 30), 2);
     struct tenshm_object object;
     ASSERT_OK(tenshm_inspect("doubler@server", &object));
     TSM_AUTO_CLOSE int fd = open(object.path, O_RDWR | O_CLOEXEC);
     struct tsm_server_shared *shared =
         mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    struct tsm_seat *seat = &shared->seats[0];
+    struct tsm_client_slot *slot = &shared->slots[0];
 
     uint64_t seed = 1;
     for (int round = 0; round < 3000; round++) {
-        struct tsm_form form = {"x", TENSHM_I32, 2, {3}};
-        scribble(&form, sizeof(form), &seed);
-        if (seat->request.size > 0)
-            REQUIRE(pwrite(fd, &form, sizeof(form), (off_t)seat->request.offset) == sizeof(form));
-        uint32_t words[4] = {1 + random_next(&seed) % 3, 1, 2,
-                             0}; /* The verb, the count, the rows. */
+        struct tsm_array_spec spec = {"x", TENSHM_I32, 2, {3}};
+        scribble(&spec, sizeof(spec), &seed);
+        if (slot->request.size > 0)
+            REQUIRE(pwrite(fd, &spec, sizeof(spec), (off_t)slot->request.offset) == sizeof(spec));
+        /* These are the kind, the number of inputs, and two parts of the number of rows. */
+        uint32_t words[4] = {1 + random_next(&seed) % 3, 1, 2, 0};
         scribble(words, sizeof(words), &seed);
-        seat->verb = words[0];
-        seat->input_count = words[1];
-        seat->rows = words[2] % 100000 | (uint64_t)words[3] << 41;
-        seat->asked++;
-        shared->bells[0] |= 1;
-        REQUIRE(call_number(honest, round, 30) == 2 * round);
+        slot->kind = words[0];
+        slot->input_count = words[1];
+        slot->rows = words[2] % 100000 | (uint64_t)words[3] << 41;
+        slot->request_serial++;
+        shared->pending[0] |= 1;
+        REQUIRE(call_number(healthy, round, 30) == 2 * round);
     }
     ck_assert_uint_gt(stats().failures, 100);
 }
@@ -482,7 +483,7 @@ int main(void)
     tcase_add_test(tests, killed_clients_harm_nobody_and_leave_nothing);
     if (can_use_private_shm()) {
         tcase_add_test(tests, request_too_large_for_shm_fails_and_the_client_goes_on);
-        tcase_add_test(tests, client_that_scribbles_on_its_seat_and_buffer_cannot_harm_the_server);
+        tcase_add_test(tests, client_that_scribbles_on_its_slot_and_buffer_cannot_harm_the_server);
     }
     return run_case(tests);
 }

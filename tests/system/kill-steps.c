@@ -65,7 +65,7 @@ START_TEST(a_client_killed_as_it_asks_leaves_its_seat_free)
 {
     start_echo_server("echo");
     uint64_t before = namespace_bytes();
-    child_run_to_fault("client.asked", call_once, NULL);
+    child_run_to_fault("client.submitted", call_once, NULL);
     child_join(child_start(call_once, NULL));
     struct tenshm_server_stats stats;
     ASSERT_EVENTUALLY(tenshm_server_stats("echo", &stats) == 0 && stats.clients == 0);
