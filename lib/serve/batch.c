@@ -112,7 +112,7 @@ unsigned tenshm_batch_lane(const struct tenshm_batch *batch)
 
 static int check_on_host(const struct tenshm_batch *batch)
 {
-    if (batch->connections->device == TENSHM_HOST)
+    if (batch->connections->regions.device == TENSHM_HOST)
         return 0;
     return tsm_fail(EINVAL, "an engine on a GPU reads and writes through the batch's pieces");
 }

@@ -1,6 +1,5 @@
 #include "serve/connection.h"
 
-#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,78 +7,18 @@
 #include "core/error.h"
 #include "core/segment/member.h"
 
-enum {
-    /* This holds the specs of any call, a range request, or an error message. */
-    SMALLEST_REGION = 8192,
-    /* Each probe is a system call that walks the locks of all members. */
-    PROBES_PER_TICK = 256,
-};
-_Static_assert(SMALLEST_REGION >= sizeof(struct tsm_range_request), "a range fits any region");
+/* Each probe is a system call that walks the locks of all members. */
+enum { PROBES_PER_TICK = 256 };
 
 void tsm_connections_init(struct tsm_connections *connections, struct tsm_segment *segment,
                           struct tsm_server_shared *shared, int device)
 {
-    connections->segment = segment;
+    connections->regions =
+        (struct tsm_region_allocator){.segment = segment,
+                                      .device = device,
+                                      .end = tsm_round_up(sizeof(*shared), tsm_page_size())};
     connections->shared = shared;
-    connections->device = device;
-    connections->end = tsm_round_up(sizeof(*shared), tsm_page_size());
     connections->tail = &connections->first;
-}
-
-static void unmap_region(const struct tsm_connections *connections,
-                         struct tsm_served_region *region)
-{
-    TSM_GPU_SCOPE(gpu);
-    if (region->for_engine && connections->device != TENSHM_HOST &&
-        tsm_gpu_reenter(&gpu, connections->device))
-        gpu.cuda->unpin(region->mapping.base);
-    tsm_region_unmap(&region->mapping);
-    region->for_engine = NULL;
-}
-
-static void free_region(const struct tsm_connections *connections, struct tsm_served_region *region)
-{
-    struct tsm_region_bounds bounds = region->mapping.bounds;
-    unmap_region(connections, region);
-    if (bounds.size > 0)
-        tsm_segment_release(connections->segment, bounds.offset, bounds.size);
-}
-
-static int map_region(const struct tsm_connections *connections, struct tsm_served_region *region)
-{
-    struct tsm_region_bounds bounds = region->mapping.bounds;
-    TSM_TRY(tsm_segment_reserve(connections->segment, bounds.offset, bounds.size));
-    TSM_TRY(tsm_segment_map(connections->segment, bounds.offset, bounds.size, true,
-                            (void **)&region->mapping.base));
-    if (connections->device == TENSHM_HOST) {
-        region->for_engine = region->mapping.base;
-        return 0;
-    }
-    TSM_GPU_SCOPE(gpu);
-    TSM_TRY(tsm_gpu_enter(&gpu, connections->device));
-    return gpu.cuda->pin(region->mapping.base, bounds.size, true, (void **)&region->for_engine);
-}
-
-/* Replace a region with a new one of at least `need` bytes. On failure, the old one stays. */
-static int replace_region(struct tsm_connections *connections, struct tsm_served_region *region,
-                          uint64_t need)
-{
-    if (need >= (uint64_t)1 << 56)
-        return tsm_fail(EINVAL, "the call's shapes are impossibly large");
-    /* An eighth is added, so that slowly growing requests do not need a new region each time. */
-    uint64_t step = need > TSM_HUGE_PAGE ? TSM_HUGE_PAGE : tsm_page_size();
-    struct tsm_served_region fresh = {
-        .mapping.bounds = {.offset = tsm_round_up(connections->end, step),
-                           .size = tsm_round_up(tsm_max(need + need / 8, SMALLEST_REGION), step)}};
-    int code = map_region(connections, &fresh);
-    if (code < 0) {
-        free_region(connections, &fresh);
-        return code;
-    }
-    connections->end = fresh.mapping.bounds.offset + fresh.mapping.bounds.size;
-    free_region(connections, region);
-    *region = fresh;
-    return 0;
 }
 
 static int resize_request_region(struct tsm_connections *connections,
@@ -87,8 +26,8 @@ static int resize_request_region(struct tsm_connections *connections,
 {
     /* Make the answer region first, so that any later failure has a place for its message. */
     if (!connection->answer.for_engine)
-        TSM_TRY(replace_region(connections, &connection->answer, 0));
-    return replace_region(connections, &connection->request, need);
+        TSM_TRY(tsm_served_region_replace(&connections->regions, &connection->answer, 0));
+    return tsm_served_region_replace(&connections->regions, &connection->request, need);
 }
 
 int tsm_connection_declare(struct tsm_connections *connections, struct tsm_connection *connection,
@@ -96,82 +35,12 @@ int tsm_connection_declare(struct tsm_connections *connections, struct tsm_conne
 {
     uint64_t need = tsm_signature_place(outputs, connection->rows, connection->output_offsets);
     if (!tsm_region_fits(&connection->answer.mapping, need))
-        TSM_TRY(replace_region(connections, &connection->answer, need));
+        TSM_TRY(tsm_served_region_replace(&connections->regions, &connection->answer, need));
     connection->is_declared = true;
     connection->outputs.count = outputs->count;
     memcpy(connection->outputs.specs, outputs->specs, outputs->count * sizeof(outputs->specs[0]));
     tsm_signature_write(outputs, connection->answer.mapping.base);
     return 0;
-}
-
-static int read_values(struct tsm_connection *connection, size_t count)
-{
-    uint64_t offsets[TENSHM_MAX_CALL_ARRAYS];
-    TSM_TRY(tsm_signature_read(&connection->inputs, connection->request.mapping.base, count));
-    if (tsm_signature_place(&connection->inputs, connection->rows, offsets) >
-        connection->request.mapping.bounds.size)
-        return tsm_fail(EINVAL, "the request is larger than its buffer");
-    for (size_t i = 0; i < count; i++)
-        connection->input_rows[i] = connection->request.for_engine + offsets[i];
-    return 0;
-}
-
-static int add_column(const struct tsm_connections *connections, struct tsm_connection *connection,
-                      const char *name, uint64_t first_row)
-{
-    struct tenshm_dataset *dataset = connection->source->dataset;
-    const struct tenshm_array *array = tenshm_dataset_array(dataset, name);
-    if (!array)
-        return -EINVAL;
-    size_t index = connection->inputs.count;
-    TSM_TRY(tsm_signature_add(&connection->inputs, array));
-    if (first_row > array->shape[0] || connection->rows > array->shape[0] - first_row)
-        return tsm_fail(ERANGE,
-                        "%" PRIu64 " rows from row %" PRIu64 " lie past the %" PRIu64 " of '%s'",
-                        connection->rows, first_row, array->shape[0], name);
-    if (connections->device != TENSHM_HOST)
-        TSM_TRY(tsm_dataset_map(dataset));
-    const void *rows;
-    TSM_TRY(tsm_dataset_address_on(dataset, connections->device, array->data, &rows));
-    connection->input_rows[index] =
-        (const char *)rows + first_row * connection->inputs.row_bytes[index];
-    return 0;
-}
-
-static int read_range(struct tsm_connections *connections, struct tsm_connection *connection,
-                      size_t count)
-{
-    TSM_TRY(tsm_check_array_count(count));
-    struct tsm_range_request range;
-    memcpy(&range, connection->request.mapping.base,
-           offsetof(struct tsm_range_request, arrays) + count * sizeof(range.arrays[0]));
-    /* Make the compiler use the copy, and not read the shared original again. */
-    atomic_signal_fence(memory_order_seq_cst);
-    range.dataset[sizeof(range.dataset) - 1] = '\0';
-    TSM_TRY(tsm_dataset_cache_acquire(&connections->datasets, range.dataset, range.id,
-                                      &connection->source));
-    connection->inputs.count = 0;
-    for (size_t i = 0; i < count; i++) {
-        range.arrays[i][TENSHM_MAX_CALL_NAME] = '\0';
-        TSM_TRY(add_column(connections, connection, range.arrays[i], range.first_row));
-    }
-    return 0;
-}
-
-static int read_request(struct tsm_connections *connections, struct tsm_connection *connection,
-                        uint32_t kind, size_t count)
-{
-    if (!connection->request.for_engine || connection->rows > TSM_MAX_ROWS ||
-        (kind != TSM_BY_VALUE && kind != TSM_BY_RANGE))
-        return tsm_fail(EINVAL, "the request makes no sense");
-    TSM_TRY(kind == TSM_BY_VALUE ? read_values(connection, count)
-                                 : read_range(connections, connection, count));
-    /* Some array must have data in its rows. Otherwise no buffer would limit the number of rows, or
-     * the time that they take. */
-    for (size_t i = 0; i < count; i++)
-        if (connection->inputs.row_bytes[i] > 0)
-            return 0;
-    return tsm_fail(EINVAL, "the request's rows hold no data");
 }
 
 static void publish_answer(struct tsm_connections *connections, uint32_t slot_index,
@@ -234,8 +103,8 @@ static void free_slot(struct tsm_connections *connections, uint32_t slot_index)
         return;
     }
     if (connection) {
-        free_region(connections, &connection->request);
-        free_region(connections, &connection->answer);
+        tsm_served_region_free(&connections->regions, &connection->request);
+        tsm_served_region_free(&connections->regions, &connection->answer);
         free(TSM_TAKE(connections->by_slot[slot_index]));
         connections->count--;
     }
@@ -286,8 +155,9 @@ static void read_slot(struct tsm_connections *connections, uint32_t slot_index)
                        resize_request_region(connections, connection, connection->rows));
         return;
     }
-    int code = read_request(connections, connection, kind,
-                            atomic_load_explicit(&slot->input_count, memory_order_relaxed));
+    int code =
+        tsm_connection_read_request(connections, connection, kind,
+                                    atomic_load_explicit(&slot->input_count, memory_order_relaxed));
     if (code < 0) {
         tsm_connection_fail(connection, code);
         tsm_connection_answer(connections, connection, 0);
@@ -377,8 +247,8 @@ void tsm_connections_check_peers(struct tsm_connections *connections)
         uint32_t slot_index = connections->next_to_probe++ % used;
         const struct tsm_client_slot *slot = &connections->shared->slots[slot_index];
         uint64_t owner = atomic_load(&slot->owner);
-        if (owner &&
-            (atomic_load(&slot->has_left) || !tsm_member_is_alive(connections->segment, owner)))
+        if (owner && (atomic_load(&slot->has_left) ||
+                      !tsm_member_is_alive(connections->regions.segment, owner)))
             free_slot(connections, slot_index);
     }
     tsm_dataset_cache_evict_unwanted(&connections->datasets);
@@ -386,15 +256,14 @@ void tsm_connections_check_peers(struct tsm_connections *connections)
 
 void tsm_connections_close(struct tsm_connections *connections)
 {
-    /* The regions are unmapped but their pages are kept, because clients may still be reading their
-     * answers. The kernel frees them with the file. */
+    /* Clients may still be reading their answers, so the pages stay until the file goes. */
     for (uint32_t slot_index = 0; slot_index < TENSHM_MAX_CLIENTS; slot_index++) {
         struct tsm_connection *connection = TSM_TAKE(connections->by_slot[slot_index]);
         if (!connection)
             continue;
         end_request(connection);
-        unmap_region(connections, &connection->request);
-        unmap_region(connections, &connection->answer);
+        tsm_served_region_unmap(&connections->regions, &connection->request);
+        tsm_served_region_unmap(&connections->regions, &connection->answer);
         free(connection);
     }
     tsm_dataset_cache_evict_idle(&connections->datasets);

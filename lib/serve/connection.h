@@ -5,12 +5,7 @@
 #pragma once
 
 #include "serve/dataset-cache.h"
-#include "serve/wire.h"
-
-struct tsm_served_region {
-    struct tsm_region mapping;
-    char *for_engine; /* The same memory, as the engine's device addresses it. */
-};
+#include "serve/regions.h"
 
 /* One client, and its request while it has one. This is private to the server. */
 struct tsm_connection {
@@ -33,11 +28,8 @@ struct tsm_connection {
 
 /* All of a server's connections, and the queue of their requests. */
 struct tsm_connections {
-    struct tsm_segment *segment;
     struct tsm_server_shared *shared;
-    int device;
-    /* The end of the last region. No offset is used twice. */
-    uint64_t end;
+    struct tsm_region_allocator regions;
     /* The queue of requests that have rows still to start, oldest first. */
     struct tsm_connection *first, **tail;
     uint32_t to_wake[TSM_SLOT_WORDS];
@@ -85,18 +77,18 @@ bool tsm_connections_have_pending(const struct tsm_connections *connections);
  */
 void tsm_connections_read_pending(struct tsm_connections *connections);
 
+/* Check a new request of `count` arrays, and set `inputs` and `input_rows`. See request.c. */
+int tsm_connection_read_request(struct tsm_connections *connections,
+                                struct tsm_connection *connection, uint32_t kind, size_t count);
+
 /* Make the answer region large enough for these outputs, and write their specs into it. */
 int tsm_connection_declare(struct tsm_connections *connections, struct tsm_connection *connection,
                            const struct tsm_signature *outputs);
 
-/*
- * Record that the request has failed, with this thread's error message. The first failure is kept.
- */
+/* Fail the request with this thread's error message, unless it has failed already. */
 void tsm_connection_fail(struct tsm_connection *connection, int code);
 
-/*
- * Answer the request, which must not be queued or running. Call tsm_connections_wake() afterwards.
- */
+/* Answer a request that is neither queued nor running. Then call tsm_connections_wake(). */
 void tsm_connection_answer(struct tsm_connections *connections, struct tsm_connection *connection,
                            uint64_t version);
 

@@ -4,5 +4,7 @@ libtenshm_la_SOURCES += \
 	lib/serve/connection.c \
 	lib/serve/dataset-cache.c \
 	lib/serve/loop.c \
+	lib/serve/regions.c \
+	lib/serve/request.c \
 	lib/serve/server.c \
 	lib/serve/wire.c
