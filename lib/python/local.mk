@@ -3,13 +3,13 @@
 if HAVE_PYTHON
 noinst_LTLIBRARIES += lib/python/_core.la
 lib_python__core_la_SOURCES = \
-	lib/python/ext/codec/block.c \
 	lib/python/ext/codec/decode.c \
 	lib/python/ext/codec/encode.c \
 	lib/python/ext/common/arrays.c \
-	lib/python/ext/common/call.c \
+	lib/python/ext/common/block.c \
 	lib/python/ext/common/handle.c \
 	lib/python/ext/common/referents.c \
+	lib/python/ext/common/wait.c \
 	lib/python/ext/module.c \
 	lib/python/ext/objects/channel.c \
 	lib/python/ext/objects/client.c \
