@@ -5,9 +5,12 @@ noinst_LTLIBRARIES += lib/python/_core.la
 lib_python__core_la_SOURCES = \
 	lib/python/ext/codec/decode.c \
 	lib/python/ext/codec/encode.c \
+	lib/python/ext/common/arguments.c \
 	lib/python/ext/common/arrays.c \
 	lib/python/ext/common/block.c \
+	lib/python/ext/common/errors.c \
 	lib/python/ext/common/handle.c \
+	lib/python/ext/common/loans.c \
 	lib/python/ext/common/referents.c \
 	lib/python/ext/common/wait.c \
 	lib/python/ext/module.c \

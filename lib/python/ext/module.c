@@ -1,5 +1,6 @@
-/* The module tenshm._core, and its functions that concern any object. */
-#include "python/ext/extension.h"
+/* Creates the module tenshm._core, and defines its functions that belong to no one type. */
+#include "python/ext/common/arrays.h"
+#include "python/ext/common/wait.h"
 
 static PyObject *object_tuple(const struct tenshm_object *object)
 {
@@ -30,52 +31,17 @@ static PyObject *remove_object(PyObject *Py_UNUSED(module), PyObject *text)
     return PyArg_Parse(text, "s", &name) ? none_or_raise(WITHOUT_GIL(tenshm_remove(name))) : NULL;
 }
 
-/* The loan's numbers are given as signed, which makes them plain data. */
-static PyObject *lend(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    const char *name, *carrier;
-    uint64_t id;
-    if (!PyArg_ParseTuple(args, "sks", &name, &id, &carrier))
-        return NULL;
-    struct tenshm_loan loan;
-    int code = tenshm_lend(name, id, carrier, &loan);
-    return code < 0 ? raise_code(code) : Py_BuildValue("sll", name, loan.carrier, loan.ticket);
-}
-
-static PyObject *loan_name(PyObject *Py_UNUSED(module), PyObject *tuple)
-{
-    const char *name;
-    struct tenshm_loan loan;
-    if (!PyArg_Parse(tuple, "(skk)", &name, &loan.carrier, &loan.ticket))
-        return NULL;
-    char text[256];
-    int code = tenshm_loan_name(name, &loan, text);
-    return code < 0 ? raise_code(code) : PyUnicode_FromString(text);
-}
-
-PyObject *redeem_loans(PyObject *Py_UNUSED(module), PyObject *loans)
-{
-    for (Py_ssize_t i = 0; i < PyTuple_Size(loans); i++) {
-        const char *name;
-        struct tenshm_loan loan;
-        if (!PyArg_Parse(PyTuple_GetItem(loans, i), "(skk)", &name, &loan.carrier, &loan.ticket))
-            return NULL;
-        tenshm_redeem(name, &loan);
-    }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
 static PyObject *shares_memory(PyObject *Py_UNUSED(module), PyObject *number)
 {
     int device;
     if (!PyArg_Parse(number, "i", &device))
         return NULL;
-    struct tenshm_device_info info;
+    struct tenshm_device_info info = {0};
     int code = WITHOUT_GIL(tenshm_device_inspect(device, &info));
     return code < 0 ? raise_code(code) : PyBool_FromLong(info.shares_memory);
 }
 
-/* A host array with a copy of the one entry in a tuple, which may be on a GPU. */
+/* Copy the only entry of a tuple, which may be on a GPU, into a new array on the host. */
 static PyObject *host_copy(PyObject *Py_UNUSED(module), PyObject *entries)
 {
     BORROWED struct borrowed input = {0};
@@ -97,9 +63,6 @@ static PyObject *host_copy(PyObject *Py_UNUSED(module), PyObject *entries)
 static PyMethodDef functions[] = {
     {"list_objects", list_objects, METH_NOARGS},
     {"remove", remove_object, METH_O, "Free an object's name at once. Its holders keep it."},
-    {"lend", lend, METH_VARARGS},
-    {"loan_name", loan_name, METH_O},
-    {"redeem", redeem_loans, METH_O},
     {"shares_memory", shares_memory, METH_O},
     {"host_copy", host_copy, METH_O},
     {NULL},
@@ -135,9 +98,10 @@ PyMODINIT_FUNC PyInit__core(void)
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tenshm._core",
                                             "The binding to libtenshm.", -1, functions};
     static bool (*const parts[])(PyObject *) = {
-        add_constants, errors_init,  handle_init,  view_init,    strings_init, referents_init,
-        block_init,    dataset_init, weights_init, serve_init,   client_init,  ring_init,
-        queue_init,    dict_init,    workers_init, trainer_init, graph_init,   replay_init,
+        add_constants, errors_init,    loans_init, handle_init,  view_init,
+        strings_init,  referents_init, block_init, dataset_init, weights_init,
+        serve_init,    client_init,    ring_init,  queue_init,   dict_init,
+        workers_init,  trainer_init,   graph_init, replay_init,
     };
     OWNED PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < TSM_COUNT(parts); i++)

@@ -98,31 +98,3 @@ PyObject *decode_key(PyObject *dict, const struct tenshm_entry *entry);
 
 /* End the loans of packed data, if it has any. Keeps an exception that is set. */
 void settle(PyObject *packed, uint64_t tag);
-
-/* ---- What ring.c and queue.c share, in channel.c ------------------------------------------- */
-
-struct channel {
-    struct handle handle;
-    bool unbounded; /* A put never has to wait. */
-    PyObject *held; /* In a queue that redelivers, a list of the jobs that are not done. */
-};
-
-#define PUT_DOC                                                                                    \
-    "put($self, item, block=True, timeout=None)\n--\n\n"                                           \
-    "Send a copy of any picklable object. Raises queue.Full if there is no room in time."
-#define GET_DOC                                                                                    \
-    "get($self, block=True, timeout=None)\n--\n\n"                                                 \
-    "Take the next object. Raises queue.Empty if none comes in time, and EOFError at the end."
-#define SHUTDOWN_DOC "End the stream for everyone: puts fail, and gets do once nothing is left."
-
-typedef int (*send_fn)(void *channel, const struct message *message, double timeout);
-
-/* The methods put(item, block=True, timeout=None) and _put_plain(item). */
-PyObject *channel_put(PyObject *self, send_fn send, PyObject *const *args, Py_ssize_t count,
-                      PyObject *keywords);
-PyObject *channel_put_plain(PyObject *self, send_fn send, PyObject *item);
-
-/* The arguments (block=True, timeout=None), as a timeout. */
-bool parse_get(PyObject *const *args, Py_ssize_t count, PyObject *keywords, double *timeout);
-
-PyObject *raise_from_get(int code);

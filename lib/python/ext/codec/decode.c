@@ -1,5 +1,7 @@
-/* From messages to objects. A message may come from any program, so every length is checked. */
+/* Turns messages into objects. A message may come from any program, so every length is checked. */
 #include "python/ext/codec/codec.h"
+#include "python/ext/common/arrays.h"
+#include "python/ext/common/loans.h"
 
 struct decoder {
     const char *start, *next, *end;

@@ -1,5 +1,6 @@
-/* From objects to messages. */
+/* Turns objects into messages. */
 #include "python/ext/codec/codec.h"
+#include "python/ext/common/arrays.h"
 
 /* Past these, pickle does better: it writes what is repeated once. */
 #define MAX_ITEMS 4096

@@ -1,5 +1,9 @@
-/* Between Python's arrays and struct tenshm_array. NumPy is reached through Python alone. */
-#include "python/ext/extension.h"
+#include "python/ext/common/arrays.h"
+
+#include "python/ext/common/block.h"
+#include "python/ext/common/errors.h"
+#include "python/ext/objects/dlpack.h"
+#include "python/ext/objects/view.h"
 
 static const char *const formats[] = {
     [TENSHM_BOOL] = "?", [TENSHM_U8] = "B",  [TENSHM_I8] = "b",  [TENSHM_U16] = "H",

@@ -1,13 +1,10 @@
-/*
- * Memory for the large arrays that a process receives. From malloc() it would come fresh from the
- * kernel, 4 KiB at a time, which takes ten times as long as filling it. So blocks are cut from huge
- * pages, and the last few that were freed are used again. The GIL guards all of this.
- */
-#include "python/ext/extension.h"
+#include "python/ext/common/block.h"
 
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+
+#include "python/ext/common/handle.h"
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14; before that the call fails, at no cost. */

@@ -1,5 +1,4 @@
-/* The base type of everything that has a name and can be closed. */
-#include "python/ext/extension.h"
+#include "python/ext/common/handle.h"
 
 PyTypeObject *handle_type;
 

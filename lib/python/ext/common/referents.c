@@ -1,4 +1,7 @@
-/* What some objects refer to, by identity: a quick way to tell that none of them has changed. */
+/*
+ * Lists what some objects refer to, and compares such lists by identity. This is how a pool tells
+ * quickly that the globals which it has sent have not changed; see _pool/snapshot.py.
+ */
 #include "python/ext/extension.h"
 
 /* The garbage collector's walk leaves out a dict's keys if they are strings. */

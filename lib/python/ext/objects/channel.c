@@ -1,5 +1,4 @@
-/* The methods that rings and queues have in common with queue.Queue. */
-#include "python/ext/codec/codec.h"
+#include "python/ext/objects/channel.h"
 
 /* Raise queue.Empty or queue.Full. */
 static PyObject *raise_from_queue_module(const char *name, PyObject **type)
@@ -45,15 +44,13 @@ bool parse_get(PyObject *const *args, Py_ssize_t count, PyObject *keywords, doub
 /* A larger message is worth giving up the GIL, and a ring finds it warmer memory if it may wait. */
 #define QUICK_SEND (64 * (size_t)1024)
 
-static int send_message(struct handle *handle, send_fn send, const struct message *message,
-                        double timeout)
+static int send_message(struct handle *handle, const struct message *message, double timeout)
 {
     return WAIT_FOR(message->size <= QUICK_SEND, handle, timeout, -ETIMEDOUT,
-                    send(handle->pointer, message, SLICE));
+                    ((struct channel *)handle)->send(handle->pointer, message, SLICE));
 }
 
-PyObject *channel_put(PyObject *self, send_fn send, PyObject *const *args, Py_ssize_t count,
-                      PyObject *keywords)
+PyObject *channel_put(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     static const char *const names[] = {"item", "block", "timeout", NULL};
     PyObject *values[] = {NULL, Py_True, Py_None};
@@ -66,7 +63,7 @@ PyObject *channel_put(PyObject *self, send_fn send, PyObject *const *args, Py_ss
                       &timeout) ||
         !encode_object(&message, self, values[0]))
         return NULL;
-    int code = send_message(handle, send, &message, timeout);
+    int code = send_message(handle, &message, timeout);
     if (code == 0)
         return Py_NewRef(Py_None);
     raise_from_put(code);
@@ -74,13 +71,12 @@ PyObject *channel_put(PyObject *self, send_fn send, PyObject *const *args, Py_ss
     return NULL;
 }
 
-/* Gives the message's size, or None, having sent nothing, if the item is not plain data. */
-PyObject *channel_put_plain(PyObject *self, send_fn send, PyObject *item)
+PyObject *channel_put_plain(PyObject *self, PyObject *item)
 {
     ENTER(self);
     MESSAGE(message);
     if (!encode_plain(&message, item))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    int code = send_message(handle, send, &message, INFINITY);
+    int code = send_message(handle, &message, INFINITY);
     return code < 0 ? raise_from_put(code) : PyLong_FromSize_t(message.size);
 }

@@ -1,5 +1,6 @@
 /* A connection to any server, and the commonest call through one. */
-#include "python/ext/extension.h"
+#include "python/ext/common/handle.h"
+#include "python/ext/objects/server.h"
 
 /* For one thread at a time. */
 struct connection {

@@ -1,7 +1,8 @@
-/* The arrays and metadata of datasets and weights, on their way in and out. */
-#include "python/ext/extension.h"
+#include "python/ext/objects/contents.h"
 
-bool options_parse(PyObject *tuple, struct options *out)
+#include "python/ext/objects/view.h"
+
+bool options_parse(PyObject *tuple, struct parsed_options *out)
 {
     struct tenshm_dataset_options *options = &out->dataset;
     PyObject *metadata;
@@ -24,16 +25,14 @@ bool options_parse(PyObject *tuple, struct options *out)
     return true;
 }
 
-void options_release(struct options *options)
+void options_release(struct parsed_options *options)
 {
     PyMem_Free(options->notes);
 }
 
-bool contents_parse(PyObject *args, struct contents *out)
+bool contents_parse(PyObject *entries, PyObject *options, struct contents *out)
 {
-    PyObject *entries, *settings;
-    return PyArg_ParseTuple(args, "zOO", &out->name, &entries, &settings) &&
-           borrow_entries(entries, &out->input) && options_parse(settings, &out->options);
+    return borrow_entries(entries, &out->input) && options_parse(options, &out->options);
 }
 
 void contents_release(struct contents *contents)

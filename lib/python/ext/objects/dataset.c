@@ -1,25 +1,13 @@
-/* Datasets. */
-#include "python/ext/extension.h"
+#include "python/ext/objects/dataset.h"
 
-DEFINE_WRAP(dataset)
-DEFINE_OPEN(dataset, wrap)
+#include "python/ext/objects/contents.h"
+
+DEFINE_HANDLE(dataset, NULL)
+DEFINE_CREATE(dataset, create)
+DEFINE_CREATE(dataset, declare)
 
 PyObject *dataset_wrap(PyObject *type, int code, struct tenshm_dataset *dataset)
 {
-    return wrap(type, code, dataset);
-}
-
-static PyObject *dataset_create(PyObject *type, PyObject *args)
-{
-    struct tenshm_dataset *dataset = NULL;
-    int code = CREATE(args, tenshm_dataset_create, &dataset);
-    return wrap(type, code, dataset);
-}
-
-static PyObject *dataset_declare(PyObject *type, PyObject *args)
-{
-    struct tenshm_dataset *dataset = NULL;
-    int code = CREATE(args, tenshm_dataset_declare, &dataset);
     return wrap(type, code, dataset);
 }
 
@@ -47,7 +35,7 @@ static PyObject *dataset_once(PyObject *type, PyObject *args)
     const char *name, *key;
     PyObject *build, *settings;
     double timeout;
-    OPTIONS struct options options = {0};
+    OPTIONS struct parsed_options options = {0};
     if (!PyArg_ParseTuple(args, "szOOO&", &name, &key, &build, &settings, convert_timeout,
                           &timeout) ||
         !options_parse(settings, &options))
@@ -74,7 +62,7 @@ static PyObject *dataset_load(PyObject *type, PyObject *args)
     const char *name;
     PyObject *files, *settings;
     double timeout;
-    OPTIONS struct options options = {0};
+    OPTIONS struct parsed_options options = {0};
     if (!PyArg_ParseTuple(args, "zO!OO&", &name, &PyTuple_Type, &files, &settings, convert_timeout,
                           &timeout) ||
         !options_parse(settings, &options))

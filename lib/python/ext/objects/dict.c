@@ -1,5 +1,7 @@
-/* Dicts of objects. */
+/* tenshm._core.Dict, the base of tenshm.Dict. It encodes keys and values for the library's dict. */
 #include "python/ext/codec/codec.h"
+#include "python/ext/common/arrays.h"
+#include "python/ext/common/handle.h"
 
 /* Where an entry is read to: the stack, or else an array that its own arrays can be views of. */
 struct reading {
@@ -223,7 +225,7 @@ static int dict_contains(PyObject *self, PyObject *key)
 {
     TSM_CLEANUP(handle_leave_pointer) struct handle *handle = handle_enter(self);
     MESSAGE(name);
-    struct tenshm_entry entry;
+    struct tenshm_entry entry = {0};
     int code = handle && encode_key(&name, self, key) ? probe(handle, &name, &entry) : RAISED;
     if (code == 0 || code == -ENOENT)
         return code == 0;
@@ -397,8 +399,7 @@ static PyObject *dict_clear(PyObject *self, PyObject *Py_UNUSED(args))
     return none_or_raise(code);
 }
 
-DEFINE_WRAP(dict)
-DEFINE_OPEN(dict, wrap)
+DEFINE_HANDLE(dict, NULL)
 
 static PyObject *dict_create(PyObject *type, PyObject *args)
 {

@@ -1,5 +1,8 @@
-/* DLPack 1.x, and the unversioned form before it. The structures follow its specification. */
-#include "python/ext/extension.h"
+/* The structures here follow the specification of DLPack 1.x, and of the unversioned form before.
+ */
+#include "python/ext/objects/dlpack.h"
+
+#include "python/ext/objects/view.h"
 
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_COMPLEX = 5, DL_BOOL = 6 };

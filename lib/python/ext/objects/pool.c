@@ -1,5 +1,5 @@
-/* A pool's processes: the owner's side, and the fork server's. */
-#include "python/ext/extension.h"
+/* tenshm._core.Workers: a pool's processes, as its owner sees them and as its fork server does. */
+#include "python/ext/common/handle.h"
 
 #include <limits.h>
 
@@ -51,7 +51,7 @@ static PyObject *workers_endings(PyObject *self, PyObject *Py_UNUSED(args))
     ENTER(self);
     OWNED PyObject *endings = PyList_New(0);
     while (endings) {
-        struct tenshm_pool_event event;
+        struct tenshm_pool_event event = {0};
         int code = tenshm_pool_next(handle->pointer, 0, &event);
         /* A pool that is over says so again at the next call, so its last endings go first. */
         if (code < 0)

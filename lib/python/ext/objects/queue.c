@@ -1,5 +1,5 @@
-/* Queues of objects. */
-#include "python/ext/codec/codec.h"
+/* tenshm._core.Queue, the base of tenshm.Queue. */
+#include "python/ext/objects/channel.h"
 
 #include <pthread.h>
 
@@ -9,24 +9,30 @@ struct held_job {
     pthread_t thread;
 };
 
-DEFINE_WRAP(queue)
-
 static void queue_dealloc(PyObject *self)
 {
     Py_CLEAR(((struct channel *)self)->held);
     ((destructor)PyType_GetSlot(handle_type, Py_tp_dealloc))(self);
 }
 
-static PyObject *wrap_with_options(PyObject *type, int code, struct tenshm_queue *queue)
+static int send(void *queue, const struct message *message, double timeout)
 {
-    OWNED PyObject *self = wrap(type, code, queue);
-    struct tenshm_queue_stats stats;
-    if (!self || (code = tenshm_queue_stats(queue, &stats)) < 0)
-        return self ? raise_code(code) : NULL;
-    struct channel *channel = (struct channel *)self;
-    channel->unbounded = !stats.max_jobs;
-    return !stats.redeliver || (channel->held = PyList_New(0)) ? TSM_TAKE(self) : NULL;
+    return tenshm_queue_putv(queue, message->pieces, message->count, message->tag, timeout, NULL);
 }
+
+static bool set_up(struct handle *handle)
+{
+    struct tenshm_queue_stats stats = {0};
+    int code = tenshm_queue_stats(handle->pointer, &stats);
+    if (code < 0)
+        return raise_code(code);
+    struct channel *channel = (struct channel *)handle;
+    channel->send = send;
+    channel->unbounded = !stats.max_jobs;
+    return !stats.redeliver || (channel->held = PyList_New(0));
+}
+
+DEFINE_HANDLE(queue, set_up)
 
 static PyObject *queue_create(PyObject *type, PyObject *args)
 {
@@ -38,25 +44,7 @@ static PyObject *queue_create(PyObject *type, PyObject *args)
     options.redeliver = redeliver;
     struct tenshm_queue *queue = NULL;
     int code = WITHOUT_GIL(tenshm_queue_create(name, &options, &queue));
-    return wrap_with_options(type, code, queue);
-}
-
-DEFINE_OPEN(queue, wrap_with_options)
-
-static int send(void *queue, const struct message *message, double timeout)
-{
-    return tenshm_queue_putv(queue, message->pieces, message->count, message->tag, timeout, NULL);
-}
-
-static PyObject *queue_put(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                           PyObject *keywords)
-{
-    return channel_put(self, send, args, count, keywords);
-}
-
-static PyObject *queue_put_plain(PyObject *self, PyObject *item)
-{
-    return channel_put_plain(self, send, item);
+    return wrap(type, code, queue);
 }
 
 static bool hold(PyObject *held, const struct tenshm_job *job, PyObject *plain)
@@ -173,7 +161,7 @@ static PyObject *queue_forked(PyObject *self, PyObject *Py_UNUSED(args))
 static PyObject *queue_counts(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    struct tenshm_queue_stats stats;
+    struct tenshm_queue_stats stats = {0};
     int code = tenshm_queue_stats(handle->pointer, &stats);
     return code < 0 ? raise_code(code) : Py_BuildValue("kk", stats.waiting, stats.max_jobs);
 }
@@ -190,7 +178,7 @@ static PyObject *queue_size(PyObject *self, PyObject *Py_UNUSED(args))
 static PyMethodDef methods[] = {
     {"_create", queue_create, METH_VARARGS | METH_CLASS},
     {"_open", open_by_name, METH_VARARGS | METH_CLASS},
-    {"put", METHOD(queue_put), METH_FASTCALL | METH_KEYWORDS, PUT_DOC},
+    {"put", METHOD(channel_put), METH_FASTCALL | METH_KEYWORDS, PUT_DOC},
     {"get", METHOD(queue_get), METH_FASTCALL | METH_KEYWORDS, GET_DOC},
     {"get_failed", queue_get_failed, METH_NOARGS,
      "Take a job that has outlasted three takers, or raise queue.Empty. It needs a task_done()."},
@@ -201,7 +189,7 @@ static PyMethodDef methods[] = {
      "Wait until every job is done. Raises PeerDied if some never will be."},
     {"qsize", queue_size, METH_NOARGS, "How many jobs wait for a taker."},
     {"shutdown", queue_shutdown, METH_NOARGS, SHUTDOWN_DOC},
-    {"_put_plain", queue_put_plain, METH_O},
+    {"_put_plain", channel_put_plain, METH_O},
     {"_counts", queue_counts, METH_NOARGS},
     {"_leave", queue_leave, METH_NOARGS},
     {"_forked", queue_forked, METH_NOARGS},

@@ -1,8 +1,18 @@
-/* Rings of objects. */
-#include "python/ext/codec/codec.h"
+/* tenshm._core.Ring, the base of tenshm.Ring. */
+#include "python/ext/objects/channel.h"
 
-DEFINE_WRAP(ring)
-DEFINE_OPEN(ring, wrap)
+static int send(void *ring, const struct message *message, double timeout)
+{
+    return tenshm_ring_putv(ring, message->pieces, message->count, message->tag, timeout);
+}
+
+static bool set_up(struct handle *handle)
+{
+    ((struct channel *)handle)->send = send;
+    return true;
+}
+
+DEFINE_HANDLE(ring, set_up)
 
 static PyObject *ring_create(PyObject *type, PyObject *args)
 {
@@ -18,22 +28,6 @@ static PyObject *ring_create(PyObject *type, PyObject *args)
     return wrap(type, code, ring);
 }
 
-static int send(void *ring, const struct message *message, double timeout)
-{
-    return tenshm_ring_putv(ring, message->pieces, message->count, message->tag, timeout);
-}
-
-static PyObject *ring_put(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                          PyObject *keywords)
-{
-    return channel_put(self, send, args, count, keywords);
-}
-
-static PyObject *ring_put_plain(PyObject *self, PyObject *item)
-{
-    return channel_put_plain(self, send, item);
-}
-
 static PyObject *ring_get(PyObject *self, PyObject *const *args, Py_ssize_t count,
                           PyObject *keywords)
 {
@@ -41,7 +35,7 @@ static PyObject *ring_get(PyObject *self, PyObject *const *args, Py_ssize_t coun
     double timeout;
     if (!parse_get(args, count, keywords, &timeout))
         return NULL;
-    struct tenshm_message message;
+    struct tenshm_message message = {0};
     int code = TRY_THEN_WAIT(handle, timeout, -ETIMEDOUT,
                              tenshm_ring_peek(handle->pointer, SLICE, &message));
     if (code < 0)
@@ -78,7 +72,7 @@ static PyObject *ring_shutdown(PyObject *self, PyObject *Py_UNUSED(args))
 static PyObject *ring_size(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    struct tenshm_ring_stats stats;
+    struct tenshm_ring_stats stats = {0};
     int code = tenshm_ring_stats(handle->pointer, &stats);
     return code < 0 ? raise_code(code)
                     : PyLong_FromSize_t(stats.sent - tsm_min(stats.sent, stats.received));
@@ -87,12 +81,12 @@ static PyObject *ring_size(PyObject *self, PyObject *Py_UNUSED(args))
 static PyMethodDef methods[] = {
     {"_create", ring_create, METH_VARARGS | METH_CLASS},
     {"_open", open_by_name, METH_VARARGS | METH_CLASS},
-    {"put", METHOD(ring_put), METH_FASTCALL | METH_KEYWORDS, PUT_DOC},
+    {"put", METHOD(channel_put), METH_FASTCALL | METH_KEYWORDS, PUT_DOC},
     {"get", METHOD(ring_get), METH_FASTCALL | METH_KEYWORDS, GET_DOC},
     {"qsize", ring_size, METH_NOARGS, "How many messages are waiting."},
     {"finish", ring_finish, METH_NOARGS, "Count as one of the producers that have finished."},
     {"shutdown", ring_shutdown, METH_NOARGS, SHUTDOWN_DOC},
-    {"_put_plain", ring_put_plain, METH_O},
+    {"_put_plain", channel_put_plain, METH_O},
     {"_leave", ring_leave, METH_NOARGS},
     {NULL},
 };

@@ -1,5 +1,6 @@
 /* A server whose engine is a Python function. */
-#include "python/ext/extension.h"
+#include "python/ext/objects/server.h"
+#include "python/ext/common/handle.h"
 
 PyObject *allocate_all(const struct tenshm_array *arrays, size_t count, void **data)
 {
@@ -146,7 +147,7 @@ static PyObject *server_stats(PyObject *Py_UNUSED(type), PyObject *args)
     const char *name;
     if (!PyArg_ParseTuple(args, "s", &name))
         return NULL;
-    struct tenshm_server_stats stats;
+    struct tenshm_server_stats stats = {0};
     int code = tenshm_server_stats(name, &stats);
     return code < 0 ? raise_code(code)
                     : Py_BuildValue("{sksksksksksk}", "requests", stats.requests, "failures",

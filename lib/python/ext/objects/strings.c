@@ -1,5 +1,6 @@
-/* The records of a ragged array of text or bytes, as a sequence. */
-#include "python/ext/extension.h"
+/* tenshm._core.Strings, which presents a ragged array of text or bytes as a sequence. */
+#include "python/ext/common/handle.h"
+#include "python/ext/objects/view.h"
 
 struct strings {
     PyObject ob_base;

@@ -1,5 +1,6 @@
-/* The trainer. _train.py checks the arguments' types and drives it. */
-#include "python/ext/extension.h"
+/* tenshm._core.Trainer. _train.py checks the types of its arguments, and drives it. */
+#include "python/ext/common/handle.h"
+#include "python/ext/objects/dataset.h"
 
 enum { HELD = 4 };
 
@@ -152,7 +153,7 @@ static PyObject *trainer_metrics(PyObject *self, PyObject *Py_UNUSED(args))
     ENTER(self);
     struct tenshm_ring *ring = ((struct trainer *)self)->held[HELD - 1]->pointer;
     char text[TENSHM_METRICS_BYTES];
-    struct tenshm_message message;
+    struct tenshm_message message = {0};
     int code = tenshm_ring_get(ring, text, sizeof(text), 0, &message);
     if (code == -ETIMEDOUT)
         return Py_NewRef(Py_None);

@@ -1,5 +1,8 @@
-/* An array in shared memory, which it keeps mapped, in the forms that frameworks accept. */
-#include "python/ext/extension.h"
+#include "python/ext/objects/view.h"
+
+#include "python/ext/common/arrays.h"
+#include "python/ext/common/handle.h"
+#include "python/ext/objects/dlpack.h"
 
 PyTypeObject *view_type;
 

@@ -1,27 +1,22 @@
-/* Weights. The Python class has a lock, so that one thread at a time is in here. */
-#include "python/ext/extension.h"
+/*
+ * tenshm._core.Weights, the base of tenshm.Weights. That class has a lock, so only one thread at a
+ * time uses a handle here.
+ */
+#include "python/ext/objects/contents.h"
 
-DEFINE_WRAP(weights)
-DEFINE_OPEN(weights, wrap)
-
-static PyObject *weights_create(PyObject *type, PyObject *args)
-{
-    struct tenshm_weights *weights = NULL;
-    int code = CREATE(args, tenshm_weights_create, &weights);
-    return wrap(type, code, weights);
-}
+DEFINE_HANDLE(weights, NULL)
+DEFINE_CREATE(weights, create)
 
 static PyObject *weights_publish(PyObject *self, PyObject *args)
 {
     ENTER(self);
-    PyObject *entries, *settings;
-    BORROWED struct borrowed input = {0};
-    OPTIONS struct options options = {0};
-    if (!PyArg_ParseTuple(args, "OO", &entries, &settings) || !borrow_entries(entries, &input) ||
-        !options_parse(settings, &options))
+    PyObject *entries, *options;
+    CONTENTS struct contents contents = {0};
+    if (!PyArg_ParseTuple(args, "OO", &entries, &options) ||
+        !contents_parse(entries, options, &contents))
         return NULL;
-    return none_or_raise(WITHOUT_GIL(
-        tenshm_weights_publish(handle->pointer, input.arrays, input.count, &options.dataset)));
+    return none_or_raise(WITHOUT_GIL(tenshm_weights_publish(
+        handle->pointer, contents.input.arrays, contents.input.count, &contents.options.dataset)));
 }
 
 static PyObject *weights_refresh(PyObject *self, PyObject *Py_UNUSED(args))

@@ -1,5 +1,7 @@
 /* What tenshm.torch needs of the library: the graph engine, streams, and gathering. */
-#include "python/ext/extension.h"
+#include "python/ext/common/handle.h"
+#include "python/ext/objects/server.h"
+#include "python/ext/objects/view.h"
 
 /* Wraps the callback engine, whose function then runs what no graph fits. */
 struct fallback {

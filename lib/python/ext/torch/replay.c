@@ -1,5 +1,5 @@
 /* The part of a graphed training step that runs at every replay. */
-#include "python/ext/extension.h"
+#include "python/ext/common/wait.h"
 
 #include <sched.h>
 #include <stdatomic.h>
