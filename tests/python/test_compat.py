@@ -129,6 +129,16 @@ def test_a_deleted_name_costs_only_its_feature(alias):
     check_explanation(alias, DELETED[alias])
 
 
+def test_a_threaded_pool_can_look_for_torch_from_its_import_hook(tmp_path):
+    (tmp_path / "torch.py").write_text("import json\nraise ImportError('not the real one')")
+    run_script(f"""
+        sys.path.insert(0, {str(tmp_path)!r})
+        with tenshm.Pool(1, threads=1) as pool:
+            error = pool.submit(exec, "import torch", {{}}).exception()
+        assert str(error) == "not the real one", error
+    """)
+
+
 def test_a_name_is_looked_up_once_and_not_on_import():
     run_script("""
         assert "tenshm._compat" not in sys.modules

@@ -54,7 +54,9 @@ def _find_is_raw_array(module: str, name: str) -> Callable[[object], bool]:
 
 
 def _find_is_importing(module: str, name: str) -> Callable[[Any], bool]:
-    _find(__name__, "__spec__._initializing")
+    # An import hook asks for this, so importing anything here would call that hook without end.
+    if not hasattr(sys.modules[__name__].__spec__, "_initializing"):
+        raise AttributeError(name)
     return lambda imported: getattr(imported.__spec__, "_initializing", False)
 
 
