@@ -1,4 +1,4 @@
-/* A server whose engine is a Python function. */
+/* _core.Server: a server whose engine calls a Python function for each batch. */
 #include "python/ext/objects/server.h"
 #include "python/ext/common/handle.h"
 
@@ -19,7 +19,7 @@ PyObject *allocate_all(const struct tenshm_array *arrays, size_t count, void **d
     return PyTuple_Pack(2, names, values);
 }
 
-/* The function gets a copy, which it may change or keep. */
+/* Join the requests of a batch into new arrays, which the function may change or keep. */
 static PyObject *copy_inputs(const struct tenshm_batch *batch)
 {
     size_t count, piece_count;
@@ -61,23 +61,23 @@ static int compute(PyObject *function, struct tenshm_batch *batch)
     return code < 0 ? code : tenshm_batch_answer(batch, outputs.arrays, outputs.count);
 }
 
-struct engine {
+struct python_engine {
     PyObject *function;
-    struct handle *weights; /* The engine is a user of it. */
+    struct handle *weights; /* Optional. The engine counts as a user, which keeps it open. */
 };
 
 static int engine_start(void *context, struct tenshm_batch *batch)
 {
     PyGILState_STATE state = PyGILState_Ensure();
-    int code = compute(((struct engine *)context)->function, batch);
+    int code = compute(((struct python_engine *)context)->function, batch);
     PyGILState_Release(state);
     return code;
 }
 
-/* Servers are created and closed with the GIL held. */
+/* The caller holds the GIL, because servers are created and closed with it held. */
 static void engine_destroy(void *context)
 {
-    TSM_AUTO_FREE struct engine *engine = context;
+    TSM_AUTO_FREE struct python_engine *engine = context;
     Py_DECREF(engine->function);
     if (engine->weights) {
         handle_leave(engine->weights);
@@ -92,7 +92,7 @@ static void server_release(struct handle *handle)
 
 static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject *weights)
 {
-    TSM_AUTO_FREE struct engine *engine = calloc(1, sizeof(*engine));
+    TSM_AUTO_FREE struct python_engine *engine = calloc(1, sizeof(*engine));
     if (!engine)
         return PyErr_NoMemory();
     if (weights != Py_None) {
@@ -108,6 +108,7 @@ static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject 
     return true;
 }
 
+/* create(name, function, weights, max_rows, batch, flags, description, graphs=None) */
 static PyObject *server_create(PyObject *type, PyObject *args)
 {
     const char *name;

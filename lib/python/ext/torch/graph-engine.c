@@ -1,17 +1,20 @@
-/* What tenshm.torch needs of the library: the graph engine, streams, and gathering. */
+/*
+ * Makes the engine of a model that share() has captured on a GPU. It replays the model's CUDA
+ * graphs without the GIL, and calls a Python function for any batch that no graph fits.
+ */
 #include "python/ext/common/handle.h"
 #include "python/ext/objects/server.h"
 #include "python/ext/objects/view.h"
 
-/* Wraps the callback engine, whose function then runs what no graph fits. */
-struct fallback {
-    struct tenshm_engine callback;
-    PyObject *function; /* The callback engine's reference. */
+/* The Python function for batches that no graph fits, and its latest outputs. */
+struct graph_fallback {
+    struct tenshm_engine callback; /* The engine from server.c, which holds the function. */
+    PyObject *function;            /* Borrowed from `callback`. */
     struct tenshm_array outputs[TENSHM_MAX_CALL_ARRAYS];
-    PyObject *result; /* The latest, which has the names of `outputs`. */
+    PyObject *result; /* The function's latest result, which owns the names in `outputs`. */
 };
 
-/* The tuple (names, views, stream). */
+/* Make the function's arguments, which are the tuple (names, views, stream). */
 static PyObject *device_arguments(const struct tenshm_array *inputs, size_t count, void *stream)
 {
     OWNED PyObject *names = PyTuple_New((Py_ssize_t)count);
@@ -27,8 +30,8 @@ static PyObject *device_arguments(const struct tenshm_array *inputs, size_t coun
     return names && views ? Py_BuildValue("OON", names, views, PyLong_FromVoidPtr(stream)) : NULL;
 }
 
-static int call_function(struct fallback *fallback, const struct tenshm_array *inputs, size_t count,
-                         void *stream, size_t *output_count)
+static int call_function(struct graph_fallback *fallback, const struct tenshm_array *inputs,
+                         size_t count, void *stream, size_t *output_count)
 {
     OWNED PyObject *arguments = device_arguments(inputs, count, stream);
     Py_CLEAR(fallback->result);
@@ -48,7 +51,7 @@ static int call_function(struct fallback *fallback, const struct tenshm_array *i
 static int compute(void *context, const struct tenshm_array *inputs, size_t count, void *stream,
                    const struct tenshm_array **outputs, size_t *output_count)
 {
-    struct fallback *fallback = context;
+    struct graph_fallback *fallback = context;
     PyGILState_STATE state = PyGILState_Ensure();
     int code = call_function(fallback, inputs, count, stream, output_count);
     PyGILState_Release(state);
@@ -58,12 +61,12 @@ static int compute(void *context, const struct tenshm_array *inputs, size_t coun
 
 static void destroy(void *context)
 {
-    TSM_AUTO_FREE struct fallback *fallback = context;
+    TSM_AUTO_FREE struct graph_fallback *fallback = context;
     Py_XDECREF(fallback->result);
     fallback->callback.destroy(fallback->callback.context);
 }
 
-/* Graphs that point into Python objects, which must outlive it. */
+/* These graphs point into Python objects, which must outlive the list. */
 struct graph_list {
     struct tenshm_graph *graphs;
     struct borrowed *arrays; /* Two for each graph: its inputs and its outputs. */
@@ -114,7 +117,7 @@ bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObjec
     PyObject *graphs, *mirror_entries;
     TSM_CLEANUP(graph_list_release) struct graph_list list = {0};
     BORROWED struct borrowed mirrors = {0};
-    struct fallback *fallback = NULL;
+    struct graph_fallback *fallback = NULL;
     if (!PyArg_ParseTuple(settings, "iO!Ok", &options.device, &PyTuple_Type, &graphs,
                           &mirror_entries, &options.seed) ||
         !borrow_graphs(graphs, &list) || !borrow_entries(mirror_entries, &mirrors) ||
@@ -123,7 +126,7 @@ bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObjec
         return !PyErr_Occurred() && PyErr_NoMemory();
     }
     const struct tenshm_engine callback = *engine;
-    *fallback = (struct fallback){.callback = callback, .function = function};
+    *fallback = (struct graph_fallback){.callback = callback, .function = function};
     options.context = fallback;
     options.graphs = list.graphs;
     options.count = list.count;
@@ -135,55 +138,4 @@ bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObjec
     engine->max_rows = callback.max_rows;
     engine->unbatched = callback.unbatched;
     return true;
-}
-
-static PyObject *create_stream(PyObject *Py_UNUSED(module), PyObject *number)
-{
-    int device;
-    if (!PyArg_Parse(number, "i", &device))
-        return NULL;
-    void *stream;
-    int code = WITHOUT_GIL(tenshm_stream_create(device, &stream));
-    return code < 0 ? raise_code(code) : PyLong_FromVoidPtr(stream);
-}
-
-static PyObject *shrink_context(PyObject *Py_UNUSED(module), PyObject *number)
-{
-    int device;
-    if (!PyArg_Parse(number, "i", &device))
-        return NULL;
-    return none_or_raise(WITHOUT_GIL(tenshm_device_shrink_context(device)));
-}
-
-/* gather(dataset, name, indices, (address, dtype, device), scale, stream) */
-static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *dataset;
-    const char *name, *dtype;
-    TSM_CLEANUP(PyBuffer_Release) Py_buffer indices = {0};
-    struct tenshm_array to = {0};
-    double scale;
-    void *stream;
-    if (!PyArg_ParseTuple(args, "O!sy*(O&si)dO&", dataset_type, &dataset, &name, &indices,
-                          convert_pointer, &to.data, &dtype, &to.device, &scale, convert_pointer,
-                          &stream))
-        return NULL;
-    ENTER(dataset);
-    const struct tenshm_array *array = tenshm_dataset_array(handle->pointer, name);
-    if (!array || tenshm_dtype_parse(dtype, &to.dtype) < 0)
-        return raise_code(-EINVAL);
-    size_t count = indices.len / sizeof(int64_t);
-    return none_or_raise(WITHOUT_GIL(
-        tenshm_dataset_gather(handle->pointer, array, indices.buf, count, &to, scale, stream)));
-}
-
-bool graph_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"create_stream", create_stream, METH_O},
-        {"shrink_context", shrink_context, METH_O},
-        {"gather", gather, METH_VARARGS},
-        {NULL},
-    };
-    return PyModule_AddFunctions(module, functions) == 0;
 }

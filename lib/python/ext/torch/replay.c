@@ -1,25 +1,32 @@
-/* The part of a graphed training step that runs at every replay. */
+/* Launches the CUDA graph of a graphed training step, with the copies into and out of it. */
 #include "python/ext/common/wait.h"
 
 #include <sched.h>
 #include <stdatomic.h>
 
 /*
- * PyTorch gives up the GIL even to free a tensor, and each time that wakes a sleeping thread it
- * costs as much as a small step's launch. So threads that come back from a launch take turns at
- * Python, and wait for theirs away from the GIL. A turn ends at the thread's next launch, or runs
- * out if it has gone on to other things.
+ * PyTorch releases the GIL very often, even to free a tensor. If another thread is asleep waiting
+ * for the GIL, each release wakes it, which costs as much as launching a small step. To avoid that,
+ * threads that come back from a launch take turns at running Python, and each waits for its turn
+ * before it asks for the GIL. A turn ends at the thread's next launch, or expires after this long
+ * if the thread has gone on to other work.
  */
 #define TURN_SECONDS 1e-3
-/* A thread whose turns run out so often in a row has work that can overlap, and claims no more. */
+/*
+ * If this many of a thread's turns expire in a row, the thread has long work that others could
+ * overlap with. It then stops claiming turns, until it is quick again.
+ */
 enum { MAX_OVERRUNS = 16 };
 
-/* When the turn that is under way runs out. Relaxed: it only advises, and the GIL does the rest. */
+/*
+ * The time at which the current turn expires. Relaxed accesses suffice, because turns affect only
+ * speed, and the GIL protects all data.
+ */
 static _Atomic double turn_ends;
 static _Thread_local struct {
-    double began;
-    unsigned overruns; /* In a row. */
-} own;
+    double began;      /* When this thread's latest turn began. */
+    unsigned overruns; /* How many of its turns have expired in a row. */
+} own_turn;
 
 static bool swap_turn(double expected, double ends)
 {
@@ -29,22 +36,22 @@ static bool swap_turn(double expected, double ends)
 
 static void end_turn(void)
 {
-    swap_turn(own.began + TURN_SECONDS, 0);
-    own.overruns = seconds_now() - own.began < TURN_SECONDS ? 0 : own.overruns + 1;
+    swap_turn(own_turn.began + TURN_SECONDS, 0);
+    own_turn.overruns = seconds_now() - own_turn.began < TURN_SECONDS ? 0 : own_turn.overruns + 1;
 }
 
 static void take_turn(void)
 {
-    bool claims = own.overruns < MAX_OVERRUNS;
+    bool claims = own_turn.overruns < MAX_OVERRUNS;
     for (;; sched_yield()) {
         double ends = atomic_load_explicit(&turn_ends, memory_order_relaxed);
-        own.began = seconds_now();
-        if (own.began >= ends && (!claims || swap_turn(ends, own.began + TURN_SECONDS)))
+        own_turn.began = seconds_now();
+        if (own_turn.began >= ends && (!claims || swap_turn(ends, own_turn.began + TURN_SECONDS)))
             return;
     }
 }
 
-/* Spans from a list of numbers: where to, where from and how much, for each. */
+/* The list has three numbers for each span: its destination, its source and its size. */
 static bool read_spans(PyObject *numbers, struct tenshm_span *out)
 {
     for (Py_ssize_t i = 0; i + 2 < PyList_Size(numbers); i += 3)
@@ -54,7 +61,7 @@ static bool read_spans(PyObject *numbers, struct tenshm_span *out)
     return !PyErr_Occurred();
 }
 
-/* replay(device, inputs, exec, outputs, stream) */
+/* replay(device, inputs, exec, outputs, stream) calls tenshm_graph_replay(). */
 static PyObject *replay(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int device;
@@ -77,93 +84,10 @@ static PyObject *replay(PyObject *Py_UNUSED(module), PyObject *args)
     return none_or_raise(code);
 }
 
-/* ---- Checking that nothing has changed ----------------------------------------------------- */
-
-enum reading { LENGTH, ENTRY, ATTRIBUTE, CALL };
-
-/* That len(subject), subject.get(key), getattr(subject, key) or key(subject) is still `value`. */
-struct check {
-    enum reading reading;
-    PyObject *subject, *key, *value; /* Borrowed from the tuple that the list was made from. */
-    Py_ssize_t length;
-};
-
-struct checklist {
-    Py_ssize_t count;
-    struct check checks[];
-};
-
-static const char checklist_name[] = "tenshm.checklist";
-
-static void free_checklist(PyObject *capsule)
-{
-    PyMem_Free(PyCapsule_GetPointer(capsule, checklist_name));
-}
-
-/* Compile a tuple of (reading, subject, key, value), which must outlive the result. */
-static PyObject *checklist(PyObject *Py_UNUSED(module), PyObject *tuple)
-{
-    Py_ssize_t count = PyTuple_Size(tuple);
-    if (count < 0)
-        return NULL;
-    struct checklist *list = PyMem_Malloc(sizeof(*list) + count * sizeof(*list->checks));
-    if (!list)
-        return PyErr_NoMemory();
-    list->count = count;
-    OWNED PyObject *capsule = PyCapsule_New(list, checklist_name, free_checklist);
-    if (!capsule)
-        PyMem_Free(list);
-    for (Py_ssize_t i = 0; capsule && i < count; i++) {
-        struct check *check = &list->checks[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, i), "iOOO", &check->reading, &check->subject,
-                              &check->key, &check->value))
-            return NULL;
-        check->length = check->reading == LENGTH ? PyLong_AsSsize_t(check->value) : 0;
-    }
-    return PyErr_Occurred() ? NULL : TSM_TAKE(capsule);
-}
-
-static bool holds(const struct check *check)
-{
-    if (check->reading == LENGTH)
-        return PyObject_Size(check->subject) == check->length;
-    if (check->reading == ENTRY)
-        return PyDict_GetItemWithError(check->subject, check->key) == check->value;
-    OWNED PyObject *value = check->reading == ATTRIBUTE
-                                ? PyObject_GetAttr(check->subject, check->key)
-                                : PyObject_CallFunctionObjArgs(check->key, check->subject, NULL);
-    return value == check->value ||
-           (value && PyLong_CheckExact(value) && PyLong_CheckExact(check->value) &&
-            PyObject_RichCompareBool(value, check->value, Py_EQ) == 1);
-}
-
-/* first_doubt(checklist, start): the first check from there on that does not plainly hold, or -1.
- */
-static PyObject *first_doubt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
-{
-    if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "first_doubt() takes a checklist and an index");
-    const struct checklist *list = PyCapsule_GetPointer(args[0], checklist_name);
-    if (!list)
-        return NULL;
-    size_t start = PyLong_AsSize_t(args[1]);
-    if (PyErr_Occurred())
-        return NULL;
-    for (size_t i = start; i < (size_t)list->count; i++) {
-        if (!holds(&list->checks[i])) {
-            PyErr_Clear(); /* Python reads it again. */
-            return PyLong_FromSize_t(i);
-        }
-    }
-    return PyLong_FromLong(-1);
-}
-
 bool replay_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
         {"replay", replay, METH_VARARGS},
-        {"checklist", checklist, METH_O},
-        {"first_doubt", METHOD(first_doubt), METH_FASTCALL},
         {NULL},
     };
     return PyModule_AddFunctions(module, functions) == 0;

@@ -176,7 +176,7 @@ class Guard:
     def changed(self) -> str:
         """The first thing that is no longer as it was, or ""."""
         index = -1
-        while (index := _core.first_doubt(self._checklist, index + 1)) >= 0:
+        while (index := _core.first_mismatch(self._checklist, index + 1)) >= 0:
             reading, subject, key, value = self._frozen[index]
             if not is_same(_read(reading, subject, key), value):
                 return self._paths[index]
