@@ -141,6 +141,26 @@ def test_late_answer_never_reaches_the_next_call():
         assert server([2]).tolist() == [2]
 
 
+def test_lone_array_needs_no_python_with_a_timeout_or_for_the_version(monkeypatch):
+    release = threading.Event()
+    release.set()
+    weights = tenshm.Weights.create(None, {"w": ROW})
+    with (
+        serve(None, lambda x: release.wait(20) and x, weights=weights, example=ROW) as server,
+        Client(server.name) as client,
+    ):
+        monkeypatch.delattr(Client, "_call_in_python")
+        release.clear()
+        with pytest.raises(TimeoutError):
+            client(ROW, timeout=0.05)
+        release.set()
+        assert client(inputs=ROW + 1, timeout=20).tolist() == [1, 1, 1]
+        output, version = client.call(ROW + 2, timeout=20)
+        assert (output.tolist(), version) == ([2, 2, 2], 1)
+        with pytest.raises(ValueError, match="non-negative"):
+            client.call(ROW, timeout=-1)
+
+
 def test_call_gives_the_version_that_computed_it():
     weights = tenshm.Weights.create(None, {"w": np.ones(3)})
     with serve(None, lambda x: x + weights["w"], example=ROW, weights=weights) as server:

@@ -12,6 +12,7 @@ PIN_RAM: int
 RAGGED_TEXT: int
 RAGGED_BYTES: int
 RAGGED_ARRAYS: int
+LONE_NAMES: tuple[str, ...]
 
 _Entries = tuple[tuple[Any, ...], ...]
 _Options = tuple[int, int, tuple[tuple[str, str], ...] | None, int]
@@ -166,6 +167,7 @@ class Connection(Handle):
 
 class Caller:
     def __call__(self, inputs: Any, *, timeout: float | None = None) -> Any: ...
+    def _call(self, inputs: Any, timeout: float | None, /) -> tuple[Any, int]: ...
 
 class Ring(Handle):
     @classmethod

@@ -1,18 +1,28 @@
-/* A connection to any server, and the commonest call through one. */
+/*
+ * _core.Connection is a connection to any server. _core.Caller is the base of tenshm.Client, and
+ * makes the commonest call without running any Python: the one that brings a lone array, which is
+ * a single NumPy array that is in no tuple or dict.
+ */
 #include "python/ext/common/handle.h"
 #include "python/ext/objects/server.h"
 
-/* For one thread at a time. */
-struct connection {
+/* Only one thread at a time may use a connection. */
+struct python_connection {
     struct handle handle;
-    /* What a lone array must be to need no conversion. A dtype of 0 stands for any. */
+    /* The dtype and rank with which a lone array needs no conversion. A dtype of 0 means any. */
     bool takes_lone;
     enum tenshm_dtype dtype;
     int row_rank;
 };
 
+/*
+ * A message's only array is a lone one if it has one of these names. Python sends the first, and
+ * the dense engine answers with the second. Python reads them as _core.LONE_NAMES.
+ */
+static const char *const lone_names[] = {"", "output"};
+
 static PyTypeObject *connection_type;
-static PyObject *ndarray_type, *idle_name;
+static PyObject *ndarray_type, *idle_name, *call_in_python_name;
 
 static void connection_release(struct handle *handle)
 {
@@ -34,10 +44,13 @@ static PyObject *connection_description(PyObject *self, PyObject *Py_UNUSED(args
     return lenient_text(tenshm_client_description(handle->pointer));
 }
 
-/* take_lone(row, any_dtype): the server takes one array, whose rows have this dtype and rank. */
+/*
+ * take_lone(row, any_dtype) records that the server takes a lone array whose rows have the rank of
+ * `row`, and also its dtype unless `any_dtype` is true.
+ */
 static PyObject *connection_take_lone(PyObject *self, PyObject *args)
 {
-    struct connection *connection = (struct connection *)self;
+    struct python_connection *connection = (struct python_connection *)self;
     PyObject *row;
     int any_dtype;
     Py_buffer buffer;
@@ -52,7 +65,7 @@ static PyObject *connection_take_lone(PyObject *self, PyObject *args)
     return Py_NewRef(Py_None);
 }
 
-/* One slice of a call, which sends only once. */
+/* WAIT() repeats this until the answer comes. Only the first success sends the request. */
 static int continue_call(struct tenshm_client *client, const struct tenshm_array *inputs,
                          size_t count, bool *sent, double timeout, struct tenshm_answer *answer)
 {
@@ -91,7 +104,15 @@ static void describe_output(struct tenshm_array *to, const struct tenshm_array *
         memmove(to->shape, to->shape + 1, --to->ndim * sizeof(*to->shape));
 }
 
-/* A lone array, or the tuple (names, arrays). */
+static bool is_lone_name(const char *name)
+{
+    for (size_t i = 0; i < TSM_COUNT(lone_names); i++)
+        if (strcmp(name, lone_names[i]) == 0)
+            return true;
+    return false;
+}
+
+/* Copy an answer out of the client's buffer, as a lone array or as the tuple (names, arrays). */
 static PyObject *copy_answer(const struct tenshm_answer *answer, bool one_row)
 {
     struct tenshm_array arrays[TENSHM_MAX_CALL_ARRAYS];
@@ -100,7 +121,7 @@ static PyObject *copy_answer(const struct tenshm_answer *answer, bool one_row)
     describe_output(arrays, answer->arrays, one_row);
     for (size_t i = 1; i < count; i++)
         describe_output(&arrays[i], &answer->arrays[i], one_row);
-    bool is_lone = count == 1 && (!*arrays->name || strcmp(arrays->name, "output") == 0);
+    bool is_lone = count == 1 && is_lone_name(arrays->name);
     PyObject *copies = is_lone ? array_allocate(arrays, data) : allocate_all(arrays, count, data);
     for (size_t i = 0; copies && i < count; i++)
         memcpy(data[i], arrays[i].data, tenshm_array_bytes(&arrays[i]));
@@ -133,9 +154,9 @@ static PyMethodDef connection_methods[] = {
 
 /* ---- The base of tenshm.Client ------------------------------------------------------------- */
 
-/* Describe a NumPy array, if the server takes it as it is. Raises nothing. */
-static bool borrow_lone(const struct connection *connection, PyObject *object, Py_buffer *buffer,
-                        struct tenshm_array *array)
+/* Describe `object` if it is a NumPy array that needs no conversion. Never raises. */
+static bool borrow_lone(const struct python_connection *connection, PyObject *object,
+                        Py_buffer *buffer, struct tenshm_array *array)
 {
     if (!connection->takes_lone || (PyObject *)Py_TYPE(object) != ndarray_type)
         return false;
@@ -148,19 +169,25 @@ static bool borrow_lone(const struct connection *connection, PyObject *object, P
            (extra_axes == 0 || extra_axes == 1);
 }
 
-static PyObject *call_lone(PyObject *self, struct tenshm_array *array)
+static PyObject *call_lone(PyObject *self, struct tenshm_array *array, double timeout,
+                           uint64_t *version)
 {
     ENTER(self);
-    bool one_row = (int)array->ndim == ((struct connection *)self)->row_rank;
+    bool one_row = (int)array->ndim == ((struct python_connection *)self)->row_rank;
     struct tenshm_answer answer = {0};
-    return call(handle, array, 1, one_row, INFINITY, &answer) ? copy_answer(&answer, one_row)
-                                                              : NULL;
+    if (!call(handle, array, 1, one_row, timeout, &answer))
+        return NULL;
+    *version = answer.version;
+    return copy_answer(&answer, one_row);
 }
 
-static PyObject *call_in_python(PyObject *self, PyObject *args, PyObject *keywords)
+static PyObject *call_in_python(PyObject *self, PyObject *inputs, PyObject *timeout,
+                                uint64_t *version)
 {
-    OWNED PyObject *method = PyObject_GetAttrString(self, "_output_of");
-    return method ? PyObject_Call(method, args, keywords) : NULL;
+    OWNED PyObject *pair =
+        PyObject_CallMethodObjArgs(self, call_in_python_name, inputs, timeout, NULL);
+    PyObject *output;
+    return pair && PyArg_ParseTuple(pair, "Ok", &output, version) ? Py_NewRef(output) : NULL;
 }
 
 static PyObject *take_translated_exception(PyObject *self)
@@ -170,27 +197,33 @@ static PyObject *take_translated_exception(PyObject *self)
 }
 
 /*
- * With many workers to a core, their Python is what limits a server. So a call that has one NumPy
- * array and no timeout runs none, unless it fails or its answer has a structure.
+ * Make any call of a Client, and give its output. When many workers share a core, the Python that
+ * they run is what limits a server. So a call with a lone array runs none, unless it fails or its
+ * answer is not a lone array too. All other calls go to Client._call_in_python().
  */
-static PyObject *caller_call(PyObject *self, PyObject *args, PyObject *keywords)
+static PyObject *call_server(PyObject *self, PyObject *inputs, PyObject *timeout, uint64_t *version)
 {
+    double seconds;
+    if (!convert_timeout(timeout, &seconds))
+        return NULL;
     OWNED PyObject *idle = PyObject_GetAttr(self, idle_name);
     Py_ssize_t count = idle ? PyList_Size(idle) : -1;
     if (count < 0)
         return NULL;
     OWNED PyObject *connection = count ? Py_NewRef(PyList_GetItem(idle, count - 1)) : NULL;
     TSM_CLEANUP(PyBuffer_Release) Py_buffer buffer = {0};
-    struct tenshm_array array = {.name = ""};
-    if (keywords || PyTuple_Size(args) != 1 || !connection ||
-        Py_TYPE(connection) != connection_type ||
-        !borrow_lone((struct connection *)connection, PyTuple_GetItem(args, 0), &buffer, &array))
-        return call_in_python(self, args, keywords);
+    struct tenshm_array array = {.name = lone_names[0]};
+    if (!connection || Py_TYPE(connection) != connection_type ||
+        !borrow_lone((struct python_connection *)connection, inputs, &buffer, &array))
+        return call_in_python(self, inputs, timeout, version);
 
     if (PyList_SetSlice(idle, count - 1, count, NULL) < 0)
         return NULL;
-    OWNED PyObject *answer = call_lone(connection, &array);
-    /* In this order, so that no thread takes a connection whose server has died. */
+    OWNED PyObject *answer = call_lone(connection, &array, seconds, version);
+    /*
+     * If the server has died, _translate() replaces the list of idle connections. That must happen
+     * before this one goes back to the old list, or another thread could take it from there.
+     */
     OWNED PyObject *error = answer ? NULL : take_translated_exception(self);
     if ((!answer && !error) || PyList_Append(idle, connection) < 0)
         return NULL;
@@ -202,13 +235,49 @@ static PyObject *caller_call(PyObject *self, PyObject *args, PyObject *keywords)
                                       : TSM_TAKE(answer);
 }
 
+/* __call__(inputs, *, timeout=None) gives the output. */
+static PyObject *caller_call(PyObject *self, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {(char *)"inputs", (char *)"timeout", NULL};
+    PyObject *inputs, *timeout = Py_None;
+    if (!keywords && PyTuple_Size(args) == 1) /* The commonest form is quicker to read by hand. */
+        inputs = PyTuple_GetItem(args, 0);
+    else if (!PyArg_ParseTupleAndKeywords(args, keywords, "O|$O:Client", names, &inputs, &timeout))
+        return NULL;
+    uint64_t version;
+    return call_server(self, inputs, timeout, &version);
+}
+
+/* _call(inputs, timeout) gives the tuple (output, version). */
+static PyObject *caller_call_with_version(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "_call() takes the inputs and a timeout");
+    uint64_t version = 0;
+    PyObject *output = call_server(self, args[0], args[1], &version);
+    return output ? Py_BuildValue("Nk", output, version) : NULL;
+}
+
+static bool add_lone_names(PyObject *module)
+{
+    _Static_assert(TSM_COUNT(lone_names) == 2, "the format below has two strings");
+    OWNED PyObject *names = Py_BuildValue("ss", lone_names[0], lone_names[1]);
+    return PyModule_AddObjectRef(module, "LONE_NAMES", names) == 0;
+}
+
 bool client_init(PyObject *module)
 {
-    PyType_Slot slots[] = {{Py_tp_call, caller_call}, {0}};
+    static PyMethodDef methods[] = {
+        {"_call", METHOD(caller_call_with_version), METH_FASTCALL},
+        {NULL},
+    };
+    PyType_Slot slots[] = {{Py_tp_call, caller_call}, {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"tenshm._core.Caller", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                         slots};
     idle_name = PyUnicode_InternFromString("_idle");
-    connection_type = add_handle_type(module, "tenshm._core.Connection", sizeof(struct connection),
-                                      connection_methods);
-    return idle_name && connection_type && add_type(module, &spec, NULL);
+    call_in_python_name = PyUnicode_InternFromString("_call_in_python");
+    connection_type = add_handle_type(module, "tenshm._core.Connection",
+                                      sizeof(struct python_connection), connection_methods);
+    return idle_name && call_in_python_name && connection_type && add_type(module, &spec, NULL) &&
+           add_lone_names(module);
 }

@@ -1,4 +1,4 @@
-/* What server.c shares with client.c and torch/graph.c. */
+/* What server.c shares with client.c and torch/graph-engine.c. */
 #pragma once
 
 #include "python/ext/common/arrays.h"

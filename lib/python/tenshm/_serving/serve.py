@@ -26,7 +26,6 @@ from .._handle import check_identity, flags
 Signature = dict[str, tuple[np.dtype[Any] | None, int | None]]
 
 # Names carry a message's structure: a lone array, "#0", "#1"... for a tuple, else a dict's keys.
-_LONE = ("", "output")
 _POSITION = "#"
 _ESCAPE = "="
 
@@ -44,7 +43,7 @@ class Answer(NamedTuple):
 def _name_of_key(key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"arrays are named by str, not by {key!r}")
-    return _ESCAPE + key if key in _LONE or key.startswith((_POSITION, _ESCAPE)) else key
+    return _ESCAPE + key if key in _core.LONE_NAMES or key.startswith((_POSITION, _ESCAPE)) else key
 
 
 def _flatten(message: Any) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def _flatten(message: Any) -> dict[str, Any]:
 
 
 def _rebuild(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
-    if len(names) == 1 and names[0] in _LONE:
+    if len(names) == 1 and names[0] in _core.LONE_NAMES:
         return arrays[0]
     if names and names[0].startswith(_POSITION):
         return arrays
@@ -211,10 +210,7 @@ class Client(_core.Caller):
     def _assemble(self, answer: Any) -> Any:
         return _rebuild(*answer) if type(answer) is tuple else answer
 
-    def _output_of(self, inputs: Any, *, timeout: float | None = None) -> Any:
-        return self._call(inputs, timeout)[0]
-
-    def _call(self, inputs: Any, timeout: float | None) -> tuple[Any, int]:
+    def _call_in_python(self, inputs: Any, timeout: float | None) -> tuple[Any, int]:
         idle = self._idle
         try:
             connection = idle.pop()
