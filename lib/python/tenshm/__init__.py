@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from ._pool.results import AsyncResult as AsyncResult
     from ._pool.results import Future as Future
     from ._pool.results import WorkerDied as WorkerDied
-    from ._serving.serve import Answer as Answer
-    from ._serving.serve import Client as Client
-    from ._serving.serve import RemoteError as RemoteError
-    from ._serving.serve import Server as Server
-    from ._serving.serve import serve as serve
+    from ._serving.client import Answer as Answer
+    from ._serving.client import Client as Client
+    from ._serving.client import RemoteError as RemoteError
+    from ._serving.client import Server as Server
+    from ._serving.client import serve as serve
     from ._serving.shared_model import SharedModel as SharedModel
     from ._train import Trial as Trial
     from ._train import train as train
@@ -45,7 +45,7 @@ _PARTS = {
     "_serving.shared_model": ["SharedModel"],
     "_pool.pool": ["Pool"],
     "_pool.results": ["AsyncResult", "Future", "WorkerDied"],
-    "_serving.serve": ["Answer", "Client", "RemoteError", "Server", "serve"],
+    "_serving.client": ["Answer", "Client", "RemoteError", "Server", "serve"],
     "_train": ["Trial", "train"],
 }
 _PART_OF = {name: part for part, names in _PARTS.items() for name in names}

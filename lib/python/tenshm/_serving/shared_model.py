@@ -17,7 +17,7 @@ from .._data.arrays import to_host
 from .._data.dataset import Weights
 from .._handle import check_identity
 from . import tree
-from .serve import Answer, Client, Server
+from .client import Answer, Client, Server
 
 
 class Interface(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._data.arrays import Entry
-from ..._serving.serve import _name_of_key
+from ..._serving.client import _name_of_key
 from .. import _cuda
 from . import probe
 from .probe import Caller, Tensors

@@ -17,7 +17,7 @@ from ... import _core
 from ..._data.arrays import Entry
 from ..._data.dataset import Weights
 from ..._handle import flags
-from ..._serving.serve import Server, _describe_exception, _flatten, _write_signature
+from ..._serving.client import Server, _describe_exception, _flatten, _write_signature
 from ..._serving.shared_model import Interface, SharedModel
 from .. import _cuda, _state
 from . import capture, operand_checks, probe
