@@ -72,6 +72,7 @@ def test_strings_read_like_a_list(records):
         view[3]
     assert (view[9:], view[-9:1], view.index(records[2])) == ([], records[:1], 2)
     assert list(reversed(view)) == records[::-1]
+    assert Dataset.create(None, {"copy": view})["copy"] == pickle.loads(pickle.dumps(view)) == view
 
 
 def test_ragged_arrays_are_views():

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from ._core import View as View
     from ._core import __version__ as __version__
     from ._core import remove as remove
-    from ._data.arrays import Records as Records
     from ._data.dataset import Dataset as Dataset
-    from ._data.dataset import Weights as Weights
+    from ._data.records import Records as Records
+    from ._data.weights import Weights as Weights
     from ._handle import ObjectInfo as ObjectInfo
     from ._handle import objects as objects
     from ._handle import rank as rank
@@ -26,38 +26,42 @@ if TYPE_CHECKING:
     from ._pool.results import WorkerDied as WorkerDied
     from ._serving.client import Answer as Answer
     from ._serving.client import Client as Client
-    from ._serving.client import RemoteError as RemoteError
-    from ._serving.client import Server as Server
-    from ._serving.client import serve as serve
+    from ._serving.errors import RemoteError as RemoteError
+    from ._serving.server import Server as Server
+    from ._serving.server import serve as serve
     from ._serving.shared_model import SharedModel as SharedModel
     from ._train import Trial as Trial
     from ._train import train as train
 
-# Each part is imported on first use, so a process pays only for what it does.
-_PARTS = {
-    "_data.arrays": ["Records"],
+# The module that defines each public name. It is imported when the name is first used, so that a
+# process pays only for what it does. The imports above repeat this table for type checkers.
+_EXPORTS = {
     "_channels.channel": ["JoinableQueue", "Queue", "Ring"],
-    "_core": ["InvalidInput", "PeerDied", "View", "__version__", "remove"],
-    "_data.dataset": ["Dataset", "Weights"],
     "_channels.dict": ["Dict"],
-    "_handle": ["ObjectInfo", "objects", "rank"],
     "_channels.manager": ["Manager"],
-    "_serving.shared_model": ["SharedModel"],
+    "_core": ["InvalidInput", "PeerDied", "View", "__version__", "remove"],
+    "_data.dataset": ["Dataset"],
+    "_data.records": ["Records"],
+    "_data.weights": ["Weights"],
+    "_handle": ["ObjectInfo", "objects", "rank"],
     "_pool.pool": ["Pool"],
     "_pool.results": ["AsyncResult", "Future", "WorkerDied"],
-    "_serving.client": ["Answer", "Client", "RemoteError", "Server", "serve"],
+    "_serving.client": ["Answer", "Client"],
+    "_serving.errors": ["RemoteError"],
+    "_serving.server": ["Server", "serve"],
+    "_serving.shared_model": ["SharedModel"],
     "_train": ["Trial", "train"],
 }
-_PART_OF = {name: part for part, names in _PARTS.items() for name in names}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_PART_OF)
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
-        if name not in _PART_OF:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'tenshm' has no attribute {name!r}")
         value = globals()[name] = getattr(
-            importlib.import_module(f".{_PART_OF[name]}", __name__), name
+            importlib.import_module(f".{_MODULE_OF[name]}", __name__), name
         )
         return value
 

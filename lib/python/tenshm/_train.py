@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._data.dataset import Dataset, Path, Weights, _parse_device
+from ._data.dataset import Dataset, Path
+from ._data.options import parse_device
+from ._data.weights import Weights
 
 _LOSSES = ("cross-entropy", "mse")
 _OPTIMIZERS = ("adam", "adamw", "sgd")
@@ -178,7 +180,7 @@ def train(
     period = 0 if log_every is None else _count("log_every", log_every, 1)
     method = _choice("loss", loss, _LOSSES), _choice("optimizer", optimizer, _OPTIMIZERS), momentum
     settings = (
-        _parse_device(device),
+        parse_device(device),
         (input, labels, stream),
         (activation, output_activation, layers, input_scale or 0, outputs),
         (*method, _count("batch", batch, 1), _count("epochs", epochs, 1), shuffle),

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
@@ -196,7 +195,7 @@ def to_entry(name: str, value: Any) -> Entry:
         return _from_dlpack(name, value)
     if isinstance(value, bytes):
         return Entry(name, value)
-    if isinstance(value, list | tuple | Records):
+    if isinstance(value, list | tuple) or is_instance(value, "tenshm._data.records", "Records"):
         return _from_list(name, value)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return _from_dlpack(name, value)
@@ -225,67 +224,3 @@ def from_view(view: _core.View, numpy_dtype: str | None = None) -> Any:
     if numpy_dtype is None:
         return array
     return array.view(descr_to_dtype(ast.literal_eval(numpy_dtype))).reshape(view.shape[:-1])
-
-
-class Records(Sequence[Any]):
-    """Strings, byte strings or arrays of varying length in shared memory, read like a list."""
-
-    def __init__(self, owner: object, entry: Entry) -> None:
-        self._owner = owner
-        self._entry = entry
-
-    @functools.cached_property
-    def values(self) -> Any:
-        """Every record, joined along the first axis."""
-        return from_view(self._entry.values, self._entry.numpy_dtype)
-
-    @functools.cached_property
-    def offsets(self) -> Any:
-        """Record i is values[offsets[i] : offsets[i + 1]]."""
-        return from_view(self._entry.offsets)
-
-    def __len__(self) -> int:
-        return int(self._entry.offsets.shape[0]) - 1
-
-    def _each(self, positions: range) -> Iterator[Any]:
-        values, offsets = np.asarray(self.values), memoryview(self._entry.offsets)
-        return (values[offsets[i] : offsets[i + 1]] for i in positions)
-
-    def __getitem__(self, index: Any) -> Any:
-        try:
-            found = range(len(self))[index]
-        except IndexError:
-            raise IndexError(f"no record {index} among {len(self)}") from None
-        if isinstance(found, range):
-            return list(self._each(found))
-        return np.asarray(self.values)[self.offsets[found] : self.offsets[found + 1]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._each(range(len(self)))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, list | Records):
-            return NotImplemented
-        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _item, (self._owner, self._entry.name)
-
-    def __repr__(self) -> str:
-        return f"<tenshm.Records {self._entry.name!r}: {len(self)} records>"
-
-
-class _Strings(_core.Strings, Records):
-    def __new__(cls, owner: object, entry: Entry) -> Self:
-        return super().__new__(cls, entry.values)
-
-
-def from_entry(owner: object, entry: Entry) -> Any:
-    """What a user gets for an array of a dataset or of weights."""
-    if not entry.ragged:
-        return from_view(entry.values, entry.numpy_dtype)
-    return (Records if entry.ragged == _core.RAGGED_ARRAYS else _Strings)(owner, entry)
-
-
-def _item(owner: Any, name: str) -> Any:
-    return owner[name]

@@ -14,10 +14,11 @@ import numpy as np
 
 from .. import _core
 from .._data.arrays import to_host
-from .._data.dataset import Weights
+from .._data.weights import Weights
 from .._handle import check_identity
 from . import tree
-from .client import Answer, Client, Server
+from .client import Answer, Client
+from .server import Server
 
 
 class Interface(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._data.arrays import Records
 from .._data.dataset import Dataset
+from .._data.records import Records
 from . import _cuda, _trial
 
 # Many batches are gathered at once, since a call into PyTorch takes longer than moving a batch.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data.dataset import Weights
+from .._data.weights import Weights
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._data.arrays import Entry
-from ..._serving.client import _name_of_key
+from ..._serving.message import name_of_key
 from .. import _cuda
 from . import probe
 from .probe import Caller, Tensors
@@ -26,7 +26,7 @@ class Mismatch(RuntimeError):
 def entries(tensors: Tensors) -> tuple[Entry, ...]:
     """Named as a client names them. No stream waits for another on their account."""
     return tuple(
-        Entry(name and _name_of_key(name), torch.utils.dlpack.to_dlpack(tensor))
+        Entry(name and name_of_key(name), torch.utils.dlpack.to_dlpack(tensor))
         for name, tensor in tensors.items()
     )
 

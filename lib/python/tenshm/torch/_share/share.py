@@ -15,9 +15,10 @@ import torch
 
 from ... import _core
 from ..._data.arrays import Entry
-from ..._data.dataset import Weights
+from ..._data.weights import Weights
 from ..._handle import flags
-from ..._serving.client import Server, _describe_exception, _flatten, _write_signature
+from ..._serving import errors, message, signature
+from ..._serving.server import Server
 from ..._serving.shared_model import Interface, SharedModel
 from .. import _cuda, _state
 from . import capture, operand_checks, probe
@@ -151,7 +152,7 @@ class _Service:
             self._results[stream] = self._run(arrays, stream)
             return capture.entries(self._results[stream])
         except BaseException as error:
-            return _describe_exception(error)
+            return errors.describe(error)
 
     def start(self, weights: Weights, max_rows: int, replace: bool) -> SharedModel:
         caller = self.caller
@@ -163,7 +164,7 @@ class _Service:
             max_rows,
             max_rows > 0,
             flags(False, replace),
-            _write_signature(_flatten(self.row.get("", self.row)), model=interface),
+            signature.write(message.flatten(self.row.get("", self.row)), model=interface),
             self._graph_options() if self.device.type == "cuda" else None,
         )
         return SharedModel(Server(server, None), interface)
@@ -215,6 +216,6 @@ def share(
         # A request to such a model is never cut up, since its rows belong together.
         max_rows = 0 if unbatched else max_rows or _default_rows(service.survey.row_bytes)
         if device.type == "cuda" and (reason := service.capture(max_rows or 1)):
-            message = f"tenshm: the model runs through Python, as it cannot be a graph: {reason}"
-            warnings.warn(message, stacklevel=2)
+            text = f"tenshm: the model runs through Python, as it cannot be a graph: {reason}"
+            warnings.warn(text, stacklevel=2)
         return service.start(weights, max_rows, replace)

@@ -1,0 +1,36 @@
+"""The options with which a dataset or weights are created, in the form the extension takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _core
+from .arrays import device_of
+
+Metadata = Mapping[str, str] | None
+# The flags, the device, the metadata and a CUDA stream, which is always the default one.
+Options = tuple[int, int, tuple[tuple[str, str], ...] | None, int]
+
+
+def parse_device(device: object) -> int:
+    """Give the library's number for a device such as "cuda:0" or a torch.device."""
+    text = str(device)
+    if text in ("cpu", "auto"):
+        return _core.HOST if text == "cpu" else _core.AUTO
+    if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", text):
+        return int(match[1] or 0) + 1
+    raise ValueError(f"{text!r} is no device; give 'cpu', 'cuda', 'cuda:N' or 'auto'")
+
+
+def choose_device(device: object, arrays: Mapping[str, Any]) -> int:
+    """Give `device` if it is set, else the arrays' GPU if that can share memory, else the host."""
+    if device is not None:
+        return parse_device(device)
+    gpu = max(map(device_of, arrays.values()), default=_core.HOST)
+    return gpu if gpu and _core.shares_memory(gpu) else _core.HOST
+
+
+def make_options(flags: int, device: int, metadata: Metadata) -> Options:
+    return flags, device, None if metadata is None else tuple(metadata.items()), 0

@@ -1,0 +1,133 @@
+"""Weights: named arrays of which a publisher makes one version after another."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+from .. import _core
+from .._handle import flags
+from .arrays import named_arrays, to_entries
+from .options import Metadata, choose_device, make_options
+from .reader import ArrayReader
+
+_all_weights: weakref.WeakSet[Weights] = weakref.WeakSet()
+
+
+def _reset_after_fork() -> None:
+    """In a forked child, the threads that held a lock or ran a server are gone."""
+    for weights in _all_weights:
+        weights._reset()
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+class Weights(ArrayReader, _core.Weights, Mapping[str, Any]):
+    """A name for a sequence of versions of the same arrays, on a GPU or on the host.
+
+    A handle stays on one version until it refreshes or publishes. Its views then show the new
+    version, at the same addresses.
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def _reset(self) -> Self:
+        self._lock = threading.RLock()
+        # A server needs this handle to itself, to refresh it between batches. For as long as one
+        # has it, a second handle publishes and reads the metadata, and the entries are cached.
+        self._second_handle: Weights | None = None
+        self._cached_entries: dict[str, tuple[Any, ...]] = {}
+        _all_weights.add(self)
+        return self
+
+    @classmethod
+    def create(
+        cls,
+        name: str | None,
+        state: Any,
+        *,
+        device: object = None,
+        metadata: Metadata = None,
+        keep: bool = False,
+        replace: bool = False,
+    ) -> Self:
+        """Make a copy of `state`, such as a state_dict, version 1. The rest is as for a Dataset."""
+        arrays = named_arrays(state)
+        options = make_options(flags(keep, replace), choose_device(device, arrays), metadata)
+        return cls._create(name, to_entries(arrays), options)._reset()
+
+    @classmethod
+    def open(cls, name: str, timeout: float | None = 0) -> Self:
+        """Open the current version, waiting up to `timeout` seconds (None: for ever)."""
+        return cls._open(name, timeout)._reset()
+
+    def publish(self, state: Any, *, metadata: Metadata = None) -> int:
+        """Make a copy of `state` the current version, all at once, and give its number."""
+        entries = to_entries(named_arrays(state))
+        with self._lock:
+            handle = self if self._second_handle is None else self._second_handle
+            handle._publish(entries, make_options(0, _core.HOST, metadata))
+            return handle._version()
+
+    def refresh(self) -> int:
+        """Move to the current version, and give its number. Nothing may use the views meanwhile."""
+        with self._lock:
+            if self._second_handle is None:
+                self._refresh()
+            return self._version()
+
+    @property
+    def version(self) -> int:
+        """The version that this handle's views show, counted from 1."""
+        return self._version()
+
+    @property
+    def latest(self) -> int:
+        """The current version."""
+        return self._latest()
+
+    def _attach_server(self) -> None:
+        with self._lock:
+            if self._second_handle is not None:
+                raise ValueError(f"this handle to {self.name!r} has a server; open another one")
+            second_handle = Weights.open(self.name)
+            self._cached_entries = {name: self._entry(name) for name in self}
+            self._second_handle = second_handle
+
+    def _detach_server(self) -> None:
+        with self._lock:
+            self._second_handle, self._cached_entries = None, {}
+
+    def _names(self) -> list[str]:
+        if cached := self._cached_entries:
+            return list(cached)
+        with self._lock:
+            return super()._names()
+
+    def _notes(self) -> dict[str, str]:
+        with self._lock:
+            if self._second_handle is None:
+                return super()._notes()
+            self._second_handle.refresh()
+            return self._second_handle._notes()
+
+    def _device(self) -> int:
+        with self._lock:
+            return super()._device()
+
+    def _entry(self, name: str, /) -> tuple[Any, ...]:
+        if cached := self._cached_entries:
+            return cached[name]
+        with self._lock:
+            return super()._entry(name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._array(name)
+
+    def __len__(self) -> int:
+        return len(self._names())
