@@ -5,7 +5,7 @@ tenshm_formats_la_SOURCES = \
 	lib/formats/input/file.c \
 	lib/formats/input/gzip.c \
 	lib/formats/input/input.c \
-	lib/formats/input/lz4-frames.c \
+	lib/formats/input/lz4-indexed.c \
 	lib/formats/input/lz4-stream.c \
 	lib/formats/load.c \
 	lib/formats/module.c \
@@ -22,8 +22,8 @@ tenshm_formats_la_SOURCES = \
 	lib/formats/readers/shards.c \
 	lib/formats/readers/unsupported.c \
 	lib/formats/transpose.c \
+	lib/formats/writers/atomic-file.c \
 	lib/formats/writers/npy.c \
-	lib/formats/writers/output.c \
 	lib/formats/writers/safetensors.c
 tenshm_formats_la_LIBADD = libcommon.la libtenshm.la $(FORMATS_LIBS)
 tenshm_formats_la_LDFLAGS = $(module_ldflags)

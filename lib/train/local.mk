@@ -1,12 +1,12 @@
 libtenshm_la_SOURCES += \
 	lib/train/examples.c \
-	lib/train/folder.c \
 	lib/train/metrics.c \
-	lib/train/results.c \
+	lib/train/plan.c \
 	lib/train/settings.c \
 	lib/train/snapshot.c \
-	lib/train/sweep.c \
-	lib/train/trainer.c
+	lib/train/sweep-folder.c \
+	lib/train/trainer.c \
+	lib/train/trial-weights.c
 
 if HAVE_OPENBLAS
 pkglib_LTLIBRARIES += tenshm-train-openblas.la

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 #include "formats/input/input.h"
-#include "formats/writers/output.h"
+#include "formats/writers/atomic-file.h"
 
 enum { CANCEL_MILLISECONDS = 100, SPOOL_CHUNK = 1 << 20, PIPE_SIZE = 1 << 20 };
 

@@ -3,7 +3,7 @@
 #include <lz4frame.h>
 
 #include "formats/input/input.h"
-#include "formats/input/lz4-magic.h"
+#include "formats/input/lz4-common.h"
 
 enum { LEGACY_BLOCK = 8 << 20 };
 

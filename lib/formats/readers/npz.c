@@ -6,7 +6,7 @@
 
 #include "data/layout/json.h"
 #include "formats/catalog.h"
-#include "formats/spares.h"
+#include "formats/free-list.h"
 
 struct archive {
     struct tsm_input *input;

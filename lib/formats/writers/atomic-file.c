@@ -1,4 +1,4 @@
-#include "formats/writers/output.h"
+#include "formats/writers/atomic-file.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

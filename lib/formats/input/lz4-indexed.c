@@ -5,9 +5,9 @@
 #include <lz4frame.h>
 
 #include "core/list.h"
+#include "formats/free-list.h"
 #include "formats/input/input.h"
-#include "formats/input/lz4-magic.h"
-#include "formats/spares.h"
+#include "formats/input/lz4-common.h"
 
 enum { LARGEST_FRAME = 4 << 20, LARGEST_PACKED = LARGEST_FRAME + (64 << 10) };
 #define STORED_BLOCK 0x80000000U
