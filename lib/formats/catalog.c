@@ -7,26 +7,26 @@
 
 void tsm_catalog_free(struct tsm_catalog *catalog)
 {
-    for (size_t i = catalog->possessions.count; i-- > 0;)
-        catalog->possessions.items[i].release(catalog->possessions.items[i].object);
+    for (size_t i = catalog->owned.count; i-- > 0;)
+        catalog->owned.items[i].release(catalog->owned.items[i].object);
     free(catalog->arrays.items);
     free(catalog->ranges.items);
     free(catalog->notes.items);
     free(catalog->inputs.items);
-    free(catalog->possessions.items);
+    free(catalog->owned.items);
 }
 
 int tsm_catalog_own(struct tsm_catalog *catalog, void *object, void (*release)(void *object))
 {
     if (!object)
         return tsm_fail_memory();
-    int code = TSM_APPEND(&catalog->possessions, (struct tsm_possession){object, release});
+    int code = TSM_APPEND(&catalog->owned, (struct tsm_owned_object){object, release});
     if (code < 0)
         release(object);
     return code;
 }
 
-const char *tsm_catalog_print(struct tsm_catalog *catalog, const char *format, ...)
+const char *tsm_catalog_sprintf(struct tsm_catalog *catalog, const char *format, ...)
 {
     char *text;
     va_list arguments;
@@ -42,7 +42,7 @@ static void close_input(void *input)
     tsm_input_close(input);
 }
 
-int tsm_catalog_adopt(struct tsm_catalog *catalog, struct tsm_input *input, const char *label)
+int tsm_catalog_adopt_input(struct tsm_catalog *catalog, struct tsm_input *input, const char *label)
 {
     TSM_TRY(tsm_catalog_own(catalog, input, close_input));
     input->label = label;
@@ -74,11 +74,14 @@ int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array 
     uint64_t size = tenshm_array_bytes(array);
     if (size == UINT64_MAX)
         return tsm_fail_corrupt("its shape is too large for any memory");
-    TSM_TRY(tsm_input_expect(data.input, data.start, size));
+    TSM_TRY(tsm_input_expect_data(data.input, data.start, size));
     return tsm_catalog_add(catalog, array, data, &data);
 }
 
-/* FNV-1a. The key guards against accidents; whoever can forge it can write the files. */
+/*
+ * The hash is FNV-1a. It need not be cryptographic: the key only guards against accidents, and
+ * anyone who could forge it could also write the files.
+ */
 void tsm_catalog_hash(struct tsm_catalog *catalog, const void *bytes, size_t size)
 {
     for (size_t i = 0; i < size; i++)

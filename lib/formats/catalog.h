@@ -1,56 +1,69 @@
 /*
- * A load has two steps. The readers of formats look at headers and list every array in a catalog,
- * with the place of its bytes. Once memory for all of them exists, tsm_catalog_fill() reads those.
+ * A load has two steps. First the reader of each file's format parses its header, and lists every
+ * array in a catalog together with where its bytes are. Then, once memory for all of the arrays
+ * exists, tsm_catalog_fill() reads the bytes into it.
  */
 #pragma once
 
 #include "core/list.h"
 #include "formats/input/input.h"
 
-#define TSM_LONE_ARRAY "data"
+/* The name of an array whose file, such as an .npy or IDX file, gives it none. */
+#define TSM_DEFAULT_ARRAY_NAME "data"
 
-/* The bytes of one array's data, or of its offsets. */
+/* The bytes of an input that hold one array's data, or a ragged array's offsets. */
 struct tsm_input_range {
     struct tsm_input *input;
     uint64_t start;
-    unsigned swap; /* Reverse the bytes of each unit of this size. 0 leaves them. */
+    unsigned swap; /* The bytes of each unit of this size are reversed. 0 means none are. */
     bool fortran;  /* The first axis varies fastest. */
-    /* The catalog sets the rest. */
+    /* tsm_catalog_add() sets the fields below. */
     bool is_offsets;
     size_t array;
     uint64_t size;
 };
 
-struct tsm_possession {
+/* An object that is released when the catalog is freed. */
+struct tsm_owned_object {
     void *object;
     void (*release)(void *object);
 };
 
-/* All zeros, and a meter, is an empty one. */
+/* An empty catalog is all zeros, apart from `counter`. */
 struct tsm_catalog {
     struct tsm_progress_counter *counter;
     TSM_LIST(struct tenshm_array) arrays;
     TSM_LIST(struct tsm_input_range) ranges;
     TSM_LIST(struct tenshm_note) notes;
     TSM_LIST(struct tsm_input *) inputs;
-    TSM_LIST(struct tsm_possession) possessions;
+    TSM_LIST(struct tsm_owned_object) owned;
     uint64_t key;  /* A hash of which files these are, and of how they are to be loaded. */
-    bool key_only; /* Read no more than the key needs, and consume no pipe. */
+    bool key_only; /* The scan reads only what the key needs, and consumes no pipe. */
 };
 
 void tsm_catalog_free(struct tsm_catalog *catalog);
 
-/* Have `object` released with the catalog, or at once on failure. NULL means out of memory. */
+/*
+ * Release `object` when the catalog is freed, or at once if this call fails. A NULL `object` counts
+ * as a failed allocation, so the caller can pass the result of malloc() unchecked.
+ */
 int tsm_catalog_own(struct tsm_catalog *catalog, void *object, void (*release)(void *object));
 
-/* A string that lasts as long as the catalog. NULL, with the message set, on failure. */
-const char *tsm_catalog_print(struct tsm_catalog *catalog, const char *format, ...)
+/* Format a string that the catalog owns. Returns NULL, with the message set, on failure. */
+const char *tsm_catalog_sprintf(struct tsm_catalog *catalog, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* Take over `input`, even on failure. `label` must last as long as the catalog. */
-int tsm_catalog_adopt(struct tsm_catalog *catalog, struct tsm_input *input, const char *label);
+/*
+ * Take ownership of `input`, even on failure. `label` names it in error messages, and must last as
+ * long as the catalog.
+ */
+int tsm_catalog_adopt_input(struct tsm_catalog *catalog, struct tsm_input *input,
+                            const char *label);
 
-/* List an array, whose strings must last as long as the catalog. `offsets` is for a ragged one. */
+/*
+ * List an array, whose strings must last as long as the catalog. `offsets` is read only if the
+ * array is ragged.
+ */
 int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *array,
                     struct tsm_input_range data, const struct tsm_input_range *offsets);
 
@@ -58,20 +71,20 @@ int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *arra
 int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array *array,
                          struct tsm_input_range data);
 
-/* Mix into the key. */
+/* Mix bytes, or a string that may be NULL, into the catalog's key. */
 void tsm_catalog_hash(struct tsm_catalog *catalog, const void *bytes, size_t size);
 void tsm_catalog_hash_text(struct tsm_catalog *catalog, const char *text);
 
-/* What tells one state of a file from another. */
-struct tsm_identity {
+/* A file counts as unchanged while its inode, size and modification time are the same. */
+struct tsm_file_identity {
     uint64_t inode, size, seconds, nanoseconds;
 };
 
-static inline struct tsm_identity tsm_identify(const struct stat *status)
+static inline struct tsm_file_identity tsm_file_identity_of(const struct stat *status)
 {
-    return (struct tsm_identity){status->st_ino, (uint64_t)status->st_size,
-                                 (uint64_t)status->st_mtim.tv_sec,
-                                 (uint64_t)status->st_mtim.tv_nsec};
+    return (struct tsm_file_identity){status->st_ino, (uint64_t)status->st_size,
+                                      (uint64_t)status->st_mtim.tv_sec,
+                                      (uint64_t)status->st_mtim.tv_nsec};
 }
 
 /* List the arrays of a source of any format. */
@@ -80,11 +93,14 @@ int tsm_catalog_scan(struct tsm_catalog *catalog, const struct tenshm_source *so
 /* List the arrays of a safetensors file, which may be compressed. */
 int tsm_catalog_scan_shard(struct tsm_catalog *catalog, const char *path);
 
-/* Read the arrays into `to`, which the extents index. On a GPU they must be those of `dataset`. */
+/*
+ * Read every range into `to[range.array]`. If the arrays are on a GPU, they must be those of
+ * `dataset`.
+ */
 int tsm_catalog_fill(struct tsm_catalog *catalog, const struct tenshm_array *to,
                      struct tenshm_dataset *dataset);
 
-/* ---- The readers. Each input has been peeked at, and is the catalog's. ---- */
+/* ---- Each takes an input that the catalog owns and whose head has been read. ---- */
 
 #define TSM_NPY_MAGIC "\x93NUMPY"
 
@@ -97,7 +113,10 @@ int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *n
 bool tsm_input_is_idx(const struct tsm_input *input);
 int tsm_scan_idx(struct tsm_catalog *catalog, struct tsm_input *input);
 
-/* Bare elements. The axis `open_axis` is decided by the size, unless it is negative. */
+/*
+ * A file of elements with no header. The file's size decides the length of the axis `open_axis`,
+ * which is -1 if the shape is given in full.
+ */
 struct tsm_raw {
     struct tenshm_array array;
     int open_axis;
@@ -106,10 +125,10 @@ struct tsm_raw {
 int tsm_raw_parse(const char *text, struct tsm_raw *out);
 int tsm_scan_raw(struct tsm_catalog *catalog, struct tsm_input *input, const struct tsm_raw *raw);
 
-/* Fail, saying what an input that no reader knows seems to be, and what to do with it. */
-int tsm_refuse(struct tsm_input *input);
-int tsm_refuse_checkpoint(void);
+/* Fail with a message that says what the unrecognised input seems to be, and what to do with it. */
+int tsm_fail_unsupported(struct tsm_input *input);
+int tsm_fail_checkpoint(void);
 
-/* Read a Fortran-order extent into `to`, in C order, with its bytes not yet swapped. */
+/* Read a Fortran-order range into `to`, in C order. The caller swaps the bytes afterwards. */
 int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array *array, void *to,
                   struct tsm_progress_counter *counter);

@@ -1,16 +1,21 @@
 /*
- * Reading a catalog's arrays into place. An extent that any thread can read any part of is cut into
- * pieces, for all cores. The other extents of an input make one task, which reads them in order.
+ * The second step of a load: reading a catalog's arrays into their memory.
+ *
+ * If any thread can read any part of a range, the range is cut into chunks, and all cores read
+ * those. The remaining ranges of each input form a single task, which reads them in order.
  */
 #include <byteswap.h>
 
 #include "core/os/threads.h"
 #include "formats/catalog.h"
 
-/* Both are multiples of a saved file's LZ4 frames. */
-enum { PIECE = 2 << 20, IN_ORDER_PIECE = 8 << 20 };
+/* Both sizes are multiples of the size of the LZ4 frames that tenshm saves. */
+enum { CHUNK = 2 << 20, IN_ORDER_CHUNK = 8 << 20 };
 
-/* A piece of one extent; or, with a `count`, that many extents of one input. */
+/*
+ * If `count` is 0, a task reads the chunk of `range` at `offset`. Otherwise it reads `count` whole
+ * ranges of one input, starting with `range`.
+ */
 struct task {
     const struct tsm_input_range *range;
     size_t count;
@@ -21,7 +26,8 @@ struct fill {
     struct tsm_catalog *catalog;
     const struct tenshm_array *to;
     TSM_LIST(struct task) tasks;
-    const struct tsm_input_range **by_array; /* For a GPU: the extents that come in pieces. */
+    /* On a GPU only: each array's range, if that is read in parallel. */
+    const struct tsm_input_range **by_array;
 };
 
 #define SWAP_ALL(type, swap)                                                                       \
@@ -51,20 +57,20 @@ static void swap_bytes(char *bytes, size_t size, unsigned unit)
     }
 }
 
-/* Whether it needs all of its bytes in one place: a piece could split a 12-byte long double. */
-static bool comes_whole(const struct tsm_input_range *range)
+/* Transposing needs the whole array, and a chunk's end could split a 12-byte long double. */
+static bool must_be_read_whole(const struct tsm_input_range *range)
 {
     return range->fortran || range->swap > 8;
 }
 
-static bool comes_in_pieces(const struct tsm_input_range *range)
+static bool is_read_in_parallel(const struct tsm_input_range *range)
 {
     enum tsm_access access = range->input->access;
-    return !comes_whole(range) && !range->is_offsets &&
+    return !must_be_read_whole(range) && !range->is_offsets &&
            (access == TSM_RANDOM || (access == TSM_BY_BLOCKS && range->size >= TSM_MIB));
 }
 
-static int read_piece(const struct fill *fill, const struct tsm_input_range *range, uint64_t offset,
+static int read_chunk(const struct fill *fill, const struct tsm_input_range *range, uint64_t offset,
                       void *buffer, size_t size)
 {
     TSM_TRY(tsm_input_read(range->input, range->start + offset, buffer, size));
@@ -72,16 +78,19 @@ static int read_piece(const struct fill *fill, const struct tsm_input_range *ran
     return tsm_progress_add(fill->catalog->counter, size);
 }
 
-/* `last` is the offset before these, or -1 for the first ones. */
+/*
+ * Check one chunk of a ragged array's offsets. `*last` is the offset before the chunk, or -1 for
+ * the first chunk.
+ */
 static int check_offsets(const struct tenshm_array *array, const int64_t *offsets, size_t count,
                          bool is_end, int64_t *last)
 {
-    bool sound = *last >= 0 || offsets[0] == 0;
+    bool valid = *last >= 0 || offsets[0] == 0;
     for (size_t i = 0; i < count; i++) {
-        sound &= offsets[i] >= *last;
+        valid &= offsets[i] >= *last;
         *last = offsets[i];
     }
-    if (!sound || (is_end && (uint64_t)*last != array->shape[0]))
+    if (!valid || (is_end && (uint64_t)*last != array->shape[0]))
         return tsm_fail_corrupt("the offsets of \"%.200s\" do not rise from 0 to its length",
                                 array->name);
     return 0;
@@ -91,7 +100,7 @@ static int read_range(const struct fill *fill, const struct tsm_input_range *ran
 {
     const struct tenshm_array *array = &fill->to[range->array];
     char *to = range->is_offsets ? (char *)array->offsets : array->data;
-    uint64_t step = comes_whole(range) ? range->size : tsm_min(range->size, IN_ORDER_PIECE);
+    uint64_t step = must_be_read_whole(range) ? range->size : tsm_min(range->size, IN_ORDER_CHUNK);
     TSM_AUTO_FREE char *staging = NULL;
     if (array->device != TENSHM_HOST && !(staging = malloc(step)))
         return tsm_fail_memory();
@@ -104,7 +113,7 @@ static int read_range(const struct fill *fill, const struct tsm_input_range *ran
             TSM_TRY(tsm_transpose(range, array, buffer, fill->catalog->counter));
             swap_bytes(buffer, size, range->swap);
         } else {
-            TSM_TRY(read_piece(fill, range, done, buffer, size));
+            TSM_TRY(read_chunk(fill, range, done, buffer, size));
         }
         if (range->is_offsets)
             TSM_TRY(check_offsets(array, buffer, size / sizeof(int64_t), done + size == range->size,
@@ -115,16 +124,16 @@ static int read_range(const struct fill *fill, const struct tsm_input_range *ran
     return 0;
 }
 
-static int do_task(const struct fill *fill, const struct task *task)
+static int read_task(const struct fill *fill, const struct task *task)
 {
     const struct tsm_input_range *range = task->range;
     if (task->count == 0)
-        return read_piece(fill, range, task->offset,
+        return read_chunk(fill, range, task->offset,
                           (char *)fill->to[range->array].data + task->offset,
-                          tsm_min(PIECE, range->size - task->offset));
+                          tsm_min(CHUNK, range->size - task->offset));
     for (size_t i = 0; i < task->count; i++)
         TSM_TRY(read_range(fill, &range[i]));
-    return tsm_input_finish(range->input);
+    return tsm_input_check_end(range->input);
 }
 
 static int run_task(void *context, size_t index, unsigned thread)
@@ -132,17 +141,20 @@ static int run_task(void *context, size_t index, unsigned thread)
     (void)thread;
     const struct fill *fill = context;
     const struct task *task = &fill->tasks.items[index];
-    return tsm_blame(task->range->input->label, do_task(fill, task));
+    return tsm_prefix_error(task->range->input->label, read_task(fill, task));
 }
 
-/* What is left blank here is copied in afterwards, by a task. */
-static int feed_gpu(void *context, size_t index, uint64_t offset, void *buffer, size_t size)
+/*
+ * The callback of tenshm_dataset_fill(). An array that is not read in parallel is skipped here, and
+ * a task copies it to the GPU afterwards.
+ */
+static int read_for_gpu(void *context, size_t index, uint64_t offset, void *buffer, size_t size)
 {
     const struct fill *fill = context;
     const struct tsm_input_range *range = fill->by_array[index];
     if (!range)
         return 0;
-    return tsm_blame(range->input->label, read_piece(fill, range, offset, buffer, size));
+    return tsm_prefix_error(range->input->label, read_chunk(fill, range, offset, buffer, size));
 }
 
 #define ORDER_BY(a, b)                                                                             \
@@ -151,11 +163,14 @@ static int feed_gpu(void *context, size_t index, uint64_t offset, void *buffer, 
             return (a) < (b) ? -1 : 1;                                                             \
     } while (0)
 
-/* The long tasks come first, so that the pieces can fill in around them. */
+/*
+ * Ranges that are read in order make long tasks. They sort first, so that the short chunks can even
+ * out the threads' work at the end.
+ */
 static int compare_ranges(const void *left, const void *right)
 {
     const struct tsm_input_range *a = left, *b = right;
-    ORDER_BY(comes_in_pieces(a), comes_in_pieces(b));
+    ORDER_BY(is_read_in_parallel(a), is_read_in_parallel(b));
     ORDER_BY((uintptr_t)a->input, (uintptr_t)b->input);
     ORDER_BY(a->start, b->start);
     return 0;
@@ -163,7 +178,7 @@ static int compare_ranges(const void *left, const void *right)
 
 static int add_tasks(struct fill *fill, const struct tsm_input_range *range)
 {
-    if (!comes_in_pieces(range)) {
+    if (!is_read_in_parallel(range)) {
         struct task *last = fill->tasks.count ? &fill->tasks.items[fill->tasks.count - 1] : NULL;
         if (!last || last->range->input != range->input)
             return TSM_APPEND(&fill->tasks, (struct task){range, .count = 1});
@@ -171,7 +186,7 @@ static int add_tasks(struct fill *fill, const struct tsm_input_range *range)
     } else if (fill->by_array) {
         fill->by_array[range->array] = range;
     } else {
-        for (uint64_t offset = 0; offset < range->size; offset += PIECE)
+        for (uint64_t offset = 0; offset < range->size; offset += CHUNK)
             TSM_TRY(TSM_APPEND(&fill->tasks, (struct task){range, .offset = offset}));
     }
     return 0;
@@ -182,7 +197,7 @@ static int verify_inputs(const struct tsm_catalog *catalog)
     for (size_t i = 0; i < catalog->inputs.count; i++) {
         for (struct tsm_input *layer = catalog->inputs.items[i]; layer; layer = layer->base) {
             if (layer->verify)
-                TSM_TRY(tsm_blame(catalog->inputs.items[i]->label, layer->verify(layer)));
+                TSM_TRY(tsm_prefix_error(catalog->inputs.items[i]->label, layer->verify(layer)));
         }
     }
     return 0;
@@ -212,8 +227,8 @@ int tsm_catalog_fill(struct tsm_catalog *catalog, const struct tenshm_array *to,
         total += ranges[i].size;
     }
     tsm_progress_restart(catalog->counter, total);
-    if (fill.by_array && comes_in_pieces(&ranges[count - 1]))
-        TSM_TRY(tenshm_dataset_fill(dataset, feed_gpu, &fill));
+    if (fill.by_array && is_read_in_parallel(&ranges[count - 1]))
+        TSM_TRY(tenshm_dataset_fill(dataset, read_for_gpu, &fill));
     TSM_TRY(tsm_parallel(fill.tasks.count, tsm_parallel_width(), run_task, &fill));
     return verify_inputs(catalog);
 }

@@ -1,14 +1,17 @@
-/* The module that reads and writes files. It alone links zlib, liblz4 and libzip. */
+/*
+ * The interface of the module that loads and saves files. The library opens it on first use, so
+ * that no other part links zlib, liblz4 or libzip.
+ */
 #pragma once
 
 #include "data/weights.h"
 
-/* The library exports no tsm_weights_put(), so it passes it. */
+/* The library does not export tsm_weights_put(), so it passes that function in as `put`. */
 int tsm_load_weights(const char *name, const struct tenshm_source *sources, size_t count,
                      const struct tenshm_load_options *options, __typeof__(tsm_weights_put) *put,
                      struct tenshm_weights **out);
 
-/* Each member does what the public function of that name does. */
+/* The module's table. Each function implements the public one of the corresponding name. */
 struct tsm_formats {
     const char *version;
     __typeof__(tenshm_dataset_load) *load_dataset;
@@ -21,6 +24,6 @@ __typeof__(tenshm_dataset_load) tsm_load_dataset;
 __typeof__(tenshm_dataset_save) tsm_save_dataset;
 __typeof__(tenshm_array_save) tsm_save_array;
 
-/* The metadata in which a saved file records how tenshm's own conventions are to be read. */
+/* A saved file has this metadata entry, which gives the version of tenshm's conventions. */
 #define TSM_FORMAT_KEY "tenshm.format"
 #define TSM_FORMAT_VERSION "1"

@@ -1,34 +1,38 @@
-/* A stack of spare objects that threads share. */
+/*
+ * A thread-safe stack of idle objects that are costly to create and serve one thread at a time,
+ * such as decompressors. A thread pops one, or creates one if there is none, and pushes it after
+ * use.
+ */
 #pragma once
 
 #include <pthread.h>
 
-/* Starts an object that is costly to make and serves one thread at a time. */
-struct tsm_spare {
-    struct tsm_spare *next;
+/* This must be the first field of each object in the list. */
+struct tsm_free_node {
+    struct tsm_free_node *next;
 };
 
-/* All zeros is an empty one. */
-struct tsm_spares {
+/* An empty list is all zeros. */
+struct tsm_free_list {
     pthread_mutex_t lock;
-    struct tsm_spare *top;
+    struct tsm_free_node *top;
 };
 
-/* The one that was put back last, or NULL. */
-static inline void *tsm_spares_take(struct tsm_spares *spares)
+/* Returns the object that was pushed last, or NULL if the list is empty. */
+static inline void *tsm_free_list_pop(struct tsm_free_list *list)
 {
-    pthread_mutex_lock(&spares->lock);
-    struct tsm_spare *spare = spares->top;
-    if (spare)
-        spares->top = spare->next;
-    pthread_mutex_unlock(&spares->lock);
-    return spare;
+    pthread_mutex_lock(&list->lock);
+    struct tsm_free_node *node = list->top;
+    if (node)
+        list->top = node->next;
+    pthread_mutex_unlock(&list->lock);
+    return node;
 }
 
-static inline void tsm_spares_put(struct tsm_spares *spares, struct tsm_spare *spare)
+static inline void tsm_free_list_push(struct tsm_free_list *list, struct tsm_free_node *node)
 {
-    pthread_mutex_lock(&spares->lock);
-    spare->next = spares->top;
-    spares->top = spare;
-    pthread_mutex_unlock(&spares->lock);
+    pthread_mutex_lock(&list->lock);
+    node->next = list->top;
+    list->top = node;
+    pthread_mutex_unlock(&list->lock);
 }

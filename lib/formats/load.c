@@ -1,11 +1,11 @@
-/* From sources to a dataset, or to a version of weights. */
+/* The top level of a load: it turns source files into a dataset, or into a version of weights. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "formats/catalog.h"
 #include "formats/formats.h"
 
-struct load {
+struct load_job {
     const char *name;
     const struct tenshm_source *sources;
     size_t count;
@@ -17,7 +17,7 @@ struct load {
 
 TSM_DEFINE_CLEANUP(struct tenshm_dataset, tenshm_dataset_close)
 
-static void release_load(struct load *load)
+static void release_load(struct load_job *load)
 {
     tsm_catalog_free(&load->catalog);
     tenshm_dataset_close(load->dataset);
@@ -25,7 +25,7 @@ static void release_load(struct load *load)
 
 static int scan_sources(void *context)
 {
-    struct load *load = context;
+    struct load_job *load = context;
     if (load->count == 0)
         return tsm_fail(EINVAL, "there is nothing to load; give a source");
     load->catalog.counter = &load->counter;
@@ -36,19 +36,19 @@ static int scan_sources(void *context)
 
 static int check_names(const struct tsm_catalog *catalog)
 {
-    size_t lone = 0;
+    size_t unnamed = 0;
     for (size_t i = 0; i < catalog->arrays.count; i++)
-        lone += strcmp(catalog->arrays.items[i].name, TSM_LONE_ARRAY) == 0;
-    if (lone > 1)
-        return tsm_fail(EINVAL, "two arrays are called \"" TSM_LONE_ARRAY
+        unnamed += strcmp(catalog->arrays.items[i].name, TSM_DEFAULT_ARRAY_NAME) == 0;
+    if (unnamed > 1)
+        return tsm_fail(EINVAL, "two arrays are called \"" TSM_DEFAULT_ARRAY_NAME
                                 "\"; name each source, as in x=images.npy y=labels.npy");
     return 0;
 }
 
-/* Afterwards the options' metadata is all that the result is to have. */
+/* Scan the sources, and make the options' metadata the files' notes followed by the caller's. */
 static int list_arrays(void *context)
 {
-    struct load *load = context;
+    struct load_job *load = context;
     struct tenshm_dataset_options *options = &load->options.dataset;
     TSM_TRY(scan_sources(load));
     TSM_TRY(check_names(&load->catalog));
@@ -59,14 +59,14 @@ static int list_arrays(void *context)
     return 0;
 }
 
-static int lock_if_asked(const struct load *load, struct tenshm_dataset *dataset)
+static int lock_if_asked(const struct load_job *load, struct tenshm_dataset *dataset)
 {
     return load->options.must_lock ? tenshm_dataset_pin(dataset, TENSHM_PIN_RAM, TENSHM_HOST) : 0;
 }
 
 static int declare_and_fill(void *context)
 {
-    struct load *load = context;
+    struct load_job *load = context;
     size_t count;
     TSM_TRY(list_arrays(load));
     TSM_TRY(tenshm_dataset_declare(load->name, load->catalog.arrays.items,
@@ -77,10 +77,10 @@ static int declare_and_fill(void *context)
                             load->dataset);
 }
 
-static int build(void *context, const char *name, const struct tenshm_dataset_options *options,
-                 struct tenshm_dataset **out)
+static int build_dataset(void *context, const char *name,
+                         const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
 {
-    TSM_CLEANUP(release_load) struct load load = *(const struct load *)context;
+    TSM_CLEANUP(release_load) struct load_job load = *(const struct load_job *)context;
     load.name = name;
     load.options.dataset = *options;
     TSM_TRY(tsm_progress_run(&load.counter, &load.options.progress, declare_and_fill, &load));
@@ -88,10 +88,13 @@ static int build(void *context, const char *name, const struct tenshm_dataset_op
     return 0;
 }
 
-/* Where and for how long it lives is left out, so that a script can use what the command loaded. */
-static int make_key(const struct load *request, char key[static 17])
+/*
+ * Compute the key by which a second load of the same files finds the first one's dataset. The key
+ * leaves out the device and the lifetime, so that a script can use what the command loaded.
+ */
+static int make_key(const struct load_job *request, char key[static 17])
 {
-    TSM_CLEANUP(release_load) struct load load = *request;
+    TSM_CLEANUP(release_load) struct load_job load = *request;
     const struct tenshm_dataset_options *options = &load.options.dataset;
     load.catalog.key_only = true;
     load.catalog.key = 1 + (options->flags & (TENSHM_WRITABLE | TENSHM_PUBLIC));
@@ -104,8 +107,8 @@ static int make_key(const struct load *request, char key[static 17])
     return 0;
 }
 
-/* Someone else may have loaded it, in another way. */
-static int check_as_asked(const struct load *request, struct tenshm_dataset *dataset)
+/* Another process may have loaded the same files with another device, lifetime or pinning. */
+static int check_matches_request(const struct load_job *request, struct tenshm_dataset *dataset)
 {
     const struct tenshm_dataset_options *options = &request->options.dataset;
     const char *name = tenshm_dataset_name(dataset);
@@ -124,32 +127,32 @@ int tsm_load_dataset(const char *name, const struct tenshm_source *sources, size
                      const struct tenshm_load_options *options, double timeout,
                      struct tenshm_dataset **out)
 {
-    struct load request = {name, sources, count};
+    struct load_job request = {name, sources, count};
     if (options)
         request.options = *options;
     char key[17] = "";
     if (name)
         TSM_TRY(make_key(&request, key));
     TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
-    TSM_TRY(tenshm_dataset_once(name, key, build, &request, &request.options.dataset, timeout,
-                                &dataset));
-    TSM_TRY(check_as_asked(&request, dataset));
+    TSM_TRY(tenshm_dataset_once(name, key, build_dataset, &request, &request.options.dataset,
+                                timeout, &dataset));
+    TSM_TRY(check_matches_request(&request, dataset));
     *out = TSM_TAKE(dataset);
     return 0;
 }
 
-struct version {
-    struct load *load;
+struct version_load {
+    struct load_job *load;
     struct tenshm_dataset *dataset;
 };
 
 static int read_version(void *context)
 {
-    const struct version *version = context;
+    const struct version_load *version = context;
     struct tsm_catalog *catalog = &version->load->catalog;
     size_t count;
     const struct tenshm_array *arrays = tenshm_dataset_arrays(version->dataset, &count);
-    /* Its arrays are in the order of the first version. */
+    /* A version's arrays are in the order of the first version, which may not be this file's. */
     for (size_t i = 0; i < catalog->ranges.count; i++) {
         size_t *index = &catalog->ranges.items[i].array;
         *index =
@@ -161,16 +164,16 @@ static int read_version(void *context)
 
 static int fill_version(void *context, struct tenshm_dataset *dataset)
 {
-    struct load *load = context;
+    struct load_job *load = context;
     return tsm_progress_run(&load->counter, &load->options.progress, read_version,
-                            &(struct version){load, dataset});
+                            &(struct version_load){load, dataset});
 }
 
 int tsm_load_weights(const char *name, const struct tenshm_source *sources, size_t count,
                      const struct tenshm_load_options *options, __typeof__(tsm_weights_put) *put,
                      struct tenshm_weights **out)
 {
-    TSM_CLEANUP(release_load) struct load load = {name, sources, count};
+    TSM_CLEANUP(release_load) struct load_job load = {name, sources, count};
     if (options)
         load.options = *options;
     TSM_TRY(tsm_progress_run(&load.counter, &load.options.progress, list_arrays, &load));

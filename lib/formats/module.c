@@ -1,3 +1,4 @@
+/* The table of functions that the formats module exports. */
 #include "core/os/module.h"
 #include "formats/formats.h"
 

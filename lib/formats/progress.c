@@ -10,10 +10,10 @@
 
 enum { REPORT_MILLISECONDS = 100 };
 
-struct run {
+struct background_job {
     int (*job)(void *context);
     void *context;
-    int finished; /* An eventfd. */
+    int finished; /* An eventfd that becomes readable when the job has returned. */
     int code;
     char message[TSM_ERROR_SIZE];
 };
@@ -34,10 +34,10 @@ int tsm_progress_add(struct tsm_progress_counter *counter, uint64_t bytes)
 
 static void *run_job(void *argument)
 {
-    struct run *run = argument;
-    run->code = run->job(run->context);
-    snprintf(run->message, sizeof(run->message), "%s", tenshm_error());
-    eventfd_write(run->finished, 1);
+    struct background_job *background = argument;
+    background->code = background->job(background->context);
+    snprintf(background->message, sizeof(background->message), "%s", tenshm_error());
+    eventfd_write(background->finished, 1);
     return NULL;
 }
 
@@ -49,22 +49,23 @@ int tsm_progress_run(struct tsm_progress_counter *counter, const struct tenshm_p
     TSM_AUTO_CLOSE int finished = eventfd(0, EFD_CLOEXEC);
     if (finished < 0)
         return tsm_fail_errno("cannot watch the progress");
-    struct run run = {.job = job, .context = context, .finished = finished};
+    struct background_job background = {.job = job, .context = context, .finished = finished};
     pthread_t thread;
-    TSM_TRY(tsm_thread_start(&thread, run_job, &run));
+    TSM_TRY(tsm_thread_start(&thread, run_job, &background));
 
-    int verdict = 0;
+    int callback_result = 0;
     struct pollfd event = {.fd = finished, .events = POLLIN};
-    while (verdict >= 0 && poll(&event, 1, REPORT_MILLISECONDS) <= 0) {
+    while (callback_result >= 0 && poll(&event, 1, REPORT_MILLISECONDS) <= 0) {
         uint64_t done = atomic_load_explicit(&counter->done, memory_order_relaxed);
         uint64_t total = atomic_load_explicit(&counter->total, memory_order_relaxed);
-        verdict = progress->report(progress->context, total ? tsm_min(done, total) : done, total);
+        callback_result =
+            progress->report(progress->context, total ? tsm_min(done, total) : done, total);
     }
-    atomic_store_explicit(&counter->cancelled, verdict < 0, memory_order_relaxed);
+    atomic_store_explicit(&counter->cancelled, callback_result < 0, memory_order_relaxed);
     pthread_join(thread, NULL);
-    if (verdict < 0)
-        return tsm_fail(-verdict, "cancelled by the progress callback");
-    if (run.code < 0)
-        tenshm_error_set("%s", run.message);
-    return run.code;
+    if (callback_result < 0)
+        return tsm_fail(-callback_result, "cancelled by the progress callback");
+    if (background.code < 0)
+        tenshm_error_set("%s", background.message);
+    return background.code;
 }

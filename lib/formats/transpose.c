@@ -1,16 +1,19 @@
 /*
- * Fortran order to C order, a tile at a time, so that no second copy of the array exists.
+ * Converts an array from Fortran order to C order while it is read. It works on one tile at a time,
+ * so that no second copy of the array exists.
  *
- * Seen as a matrix whose rows are the first axis, the source is stored by columns. Only the order
- * of the columns tells more than two axes from two: they count up with the second axis fastest in
- * the source, and with the last fastest in the result.
+ * The array is treated as a matrix whose rows are its first axis and whose columns are all other
+ * axes together. The source is then stored column by column. With more than two axes, the columns
+ * also change their order: the second axis varies fastest in the source, and the last in the
+ * result.
  */
 #include "core/os/threads.h"
 #include "formats/catalog.h"
 
 enum {
-    RANDOM_TILE = 1 << 20,    /* Stays in a core's cache. */
-    IN_ORDER_TILE = 32 << 20, /* Whole columns, so the more the better. */
+    RANDOM_TILE = 1 << 20, /* A tile of this size stays in a core's cache. */
+    /* An input that is read in order gives whole columns, so a larger tile is faster. */
+    IN_ORDER_TILE = 32 << 20,
     SHORTEST_READ = 4096,
     COLUMNS_AT_ONCE = 16,
 };
@@ -21,7 +24,7 @@ struct matrix {
     unsigned ndim;
     uint64_t item, rows, columns;
     uint64_t tile_rows, tile_columns, tiles_down;
-    char *to, *tiles; /* A tile for each thread. */
+    char *to, *tiles; /* `tiles` has room for one tile per thread. */
     struct tsm_progress_counter *counter;
 };
 
@@ -35,14 +38,14 @@ static uint64_t result_column(const struct matrix *matrix, uint64_t column)
     return result;
 }
 
-/* Some columns of a tile: `to` holds the place of each one's first element. */
+/* A strip is a few columns of a tile. `to` holds where each column's first element goes. */
 struct strip {
     const char *from;
     char *to[COLUMNS_AT_ONCE];
     uint64_t rows, columns, row_bytes;
 };
 
-/* Inlined, so that a constant `item` turns memcpy() into one move. */
+/* This is always inlined, so that a constant `item` size turns memcpy() into one move. */
 static inline __attribute__((always_inline)) void scatter(struct strip strip, size_t item)
 {
     for (uint64_t row = 0; row < strip.rows; row++) {
@@ -72,7 +75,7 @@ static void scatter_strip(const struct strip *strip, size_t item)
     }
 }
 
-static int move_tile(void *context, size_t index, unsigned thread)
+static int transpose_tile(void *context, size_t index, unsigned thread)
 {
     const struct matrix *matrix = context;
     uint64_t item = matrix->item;
@@ -110,10 +113,10 @@ int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array
     matrix.columns = range->size / matrix.item / matrix.rows;
 
     bool random = range->input->access == TSM_RANDOM;
-    uint64_t room = tsm_max((random ? RANDOM_TILE : IN_ORDER_TILE) / matrix.item, 1);
-    uint64_t wanted_rows = tsm_max(SHORTEST_READ / matrix.item + 1, room / matrix.columns);
-    matrix.tile_rows = tsm_min(matrix.rows, random ? wanted_rows : room);
-    matrix.tile_columns = tsm_min(matrix.columns, room / matrix.tile_rows);
+    uint64_t tile_items = tsm_max((random ? RANDOM_TILE : IN_ORDER_TILE) / matrix.item, 1);
+    uint64_t wanted_rows = tsm_max(SHORTEST_READ / matrix.item + 1, tile_items / matrix.columns);
+    matrix.tile_rows = tsm_min(matrix.rows, random ? wanted_rows : tile_items);
+    matrix.tile_columns = tsm_min(matrix.columns, tile_items / matrix.tile_rows);
     matrix.tiles_down = (matrix.rows + matrix.tile_rows - 1) / matrix.tile_rows;
     uint64_t count =
         matrix.tiles_down * ((matrix.columns + matrix.tile_columns - 1) / matrix.tile_columns);
@@ -122,5 +125,5 @@ int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array
     TSM_AUTO_FREE char *tiles =
         malloc(width * matrix.tile_rows * matrix.tile_columns * matrix.item);
     matrix.tiles = tiles;
-    return tiles ? tsm_parallel(count, width, move_tile, &matrix) : tsm_fail_memory();
+    return tiles ? tsm_parallel(count, width, transpose_tile, &matrix) : tsm_fail_memory();
 }

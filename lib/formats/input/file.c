@@ -1,6 +1,6 @@
 /*
- * Inputs from descriptors. Files are read and not mapped, so one that shrinks meanwhile is an error
- * and never a SIGBUS.
+ * Inputs that read a file or a pipe. Files are read and not mapped, so that a file that shrinks
+ * during the load causes an error and never a SIGBUS.
  */
 #include <fcntl.h>
 #include <limits.h>
@@ -84,7 +84,7 @@ int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_cou
         kind = (struct tsm_input){read_file, release_file, verify_file, .access = TSM_RANDOM,
                                   .size = (uint64_t)(status->st_size - start)};
     else if (S_ISFIFO(status->st_mode))
-        fcntl(fd, F_SETPIPE_SZ, PIPE_SIZE); /* Only for speed. */
+        fcntl(fd, F_SETPIPE_SZ, PIPE_SIZE); /* This is only for speed, so it may fail. */
 
     struct file *file = tsm_input_new(sizeof(*file), kind);
     if (!file) {
@@ -96,7 +96,7 @@ int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_cou
     return 0;
 }
 
-static int spool_failure(const char *folder)
+static int fail_spool(const char *folder)
 {
     int code = tsm_fail_errno("cannot hold it in a temporary file in %s", folder);
     return tsm_fail(-code, "%s; set TMPDIR to a folder with room", tenshm_error());
@@ -115,7 +115,7 @@ static int copy_to_file(struct tsm_input *input, int fd, const char *folder,
             return tsm_fail(ENOSPC, "it is larger than this machine's memory; load a part of it");
         TSM_TRY(tsm_input_read_some(input, offset, chunk, SPOOL_CHUNK, &got));
         if (!tsm_write_all(fd, chunk, got, (off_t)offset))
-            return spool_failure(folder);
+            return fail_spool(folder);
         TSM_TRY(tsm_progress_add(counter, got));
     }
     return 0;
@@ -127,20 +127,20 @@ int tsm_input_spool(struct tsm_input **input, struct tsm_progress_counter *count
         return 0;
     const char *folder = secure_getenv("TMPDIR");
     if (!folder || !*folder)
-        folder = "/var/tmp"; /* Unlike /tmp, it is seldom in memory. */
+        folder = "/var/tmp"; /* Unlike /tmp, this folder is seldom in memory. */
     char path[PATH_MAX];
     snprintf(path, sizeof(path), "%s/tenshm-XXXXXX", folder);
     TSM_AUTO_CLOSE int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0 || unlink(path) < 0)
-        return spool_failure(folder);
+        return fail_spool(folder);
     TSM_TRY(copy_to_file(*input, fd, folder, counter));
 
     struct stat status;
     struct tsm_input *copy;
     if (fstat(fd, &status) < 0)
-        return spool_failure(folder);
+        return fail_spool(folder);
     TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, counter, &copy));
-    copy->size = copy->bound = (uint64_t)status.st_size;
+    copy->size = copy->max_size = (uint64_t)status.st_size;
     copy->base = *input;
     copy->label = (*input)->label;
     *input = copy;

@@ -1,4 +1,4 @@
-/* gzip, of one member or several. */
+/* An input that decompresses gzip. The file may be several gzip members joined together. */
 #include <limits.h>
 #include <zlib.h>
 
@@ -6,27 +6,27 @@
 
 struct gzip {
     struct tsm_input input;
-    struct tsm_feed feed;
+    struct tsm_read_buffer compressed;
     z_stream stream;
     bool in_member;
 };
 
 /* Writers to tape and to block devices pad with zeros, as gzip(1) allows. */
-static void skip_padding(struct tsm_feed *feed)
+static void skip_padding(struct tsm_read_buffer *compressed)
 {
-    while (feed->left && *feed->next == 0)
-        tsm_feed_skip(feed, 1);
+    while (compressed->left && *compressed->next == 0)
+        tsm_read_buffer_skip(compressed, 1);
 }
 
 static int inflate_some(struct gzip *gzip, unsigned char *buffer, size_t size, size_t *got)
 {
     z_stream *stream = &gzip->stream;
-    stream->next_in = gzip->feed.next;
-    stream->avail_in = (uInt)gzip->feed.left;
+    stream->next_in = gzip->compressed.next;
+    stream->avail_in = (uInt)gzip->compressed.left;
     stream->next_out = buffer + *got;
     stream->avail_out = (uInt)tsm_min(size - *got, UINT_MAX);
     int status = inflate(stream, Z_NO_FLUSH);
-    tsm_feed_skip(&gzip->feed, gzip->feed.left - stream->avail_in);
+    tsm_read_buffer_skip(&gzip->compressed, gzip->compressed.left - stream->avail_in);
     *got = (size_t)(stream->next_out - buffer);
     gzip->in_member = status != Z_STREAM_END;
     switch (status) {
@@ -50,11 +50,11 @@ static int read_gzip(struct tsm_input *input, uint64_t offset, void *buffer, siz
     (void)offset;
     struct gzip *gzip = (struct gzip *)input;
     for (*got = 0; *got < size;) {
-        TSM_TRY(tsm_feed_fill(&gzip->feed, input->base, 1));
-        if (!gzip->in_member && gzip->feed.left == 0)
+        TSM_TRY(tsm_read_buffer_fill(&gzip->compressed, input->base, 1));
+        if (!gzip->in_member && gzip->compressed.left == 0)
             break;
-        if (!gzip->in_member && *gzip->feed.next == 0)
-            skip_padding(&gzip->feed);
+        if (!gzip->in_member && *gzip->compressed.next == 0)
+            skip_padding(&gzip->compressed);
         else
             TSM_TRY(inflate_some(gzip, buffer, size, got));
     }
@@ -65,7 +65,7 @@ static void release_gzip(struct tsm_input *input)
 {
     struct gzip *gzip = (struct gzip *)input;
     inflateEnd(&gzip->stream);
-    free(gzip->feed.buffer);
+    free(gzip->compressed.buffer);
 }
 
 int tsm_input_gunzip(struct tsm_input **input)

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { FEED_SIZE = 256 << 10 };
+enum { READ_BUFFER_SIZE = 256 << 10 };
 
 void *tsm_input_new(size_t bytes, struct tsm_input kind)
 {
@@ -13,7 +13,7 @@ void *tsm_input_new(size_t bytes, struct tsm_input kind)
         return NULL;
     }
     *input = kind;
-    input->bound = kind.size;
+    input->max_size = kind.size;
     return input;
 }
 
@@ -24,8 +24,8 @@ void *tsm_input_wrap(struct tsm_input **input, size_t bytes, uint64_t ratio, str
     struct tsm_input *decoder = tsm_input_new(bytes, kind);
     if (!decoder)
         return NULL;
-    if (kind.base->bound < UINT64_MAX / ratio)
-        decoder->bound = kind.base->bound * ratio;
+    if (kind.base->max_size < UINT64_MAX / ratio)
+        decoder->max_size = kind.base->max_size * ratio;
     return *input = decoder;
 }
 
@@ -40,7 +40,7 @@ void tsm_input_close(struct tsm_input *input)
     }
 }
 
-int tsm_input_peek(struct tsm_input *input)
+int tsm_input_read_head(struct tsm_input *input)
 {
     return input->read(input, 0, input->head, sizeof(input->head), &input->head_size);
 }
@@ -48,19 +48,20 @@ int tsm_input_peek(struct tsm_input *input)
 int tsm_input_read_some(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                         size_t *got)
 {
-    size_t early = 0, late = 0;
+    size_t from_head = 0, from_rest = 0;
     if (offset < input->head_size) {
-        early = tsm_min(size, input->head_size - offset);
-        memcpy(buffer, input->head + offset, early);
+        from_head = tsm_min(size, input->head_size - offset);
+        memcpy(buffer, input->head + offset, from_head);
     }
     bool ended_in_head = input->head_size > 0 && input->head_size < sizeof(input->head);
-    if (early < size && !ended_in_head)
-        TSM_TRY(input->read(input, offset + early, (char *)buffer + early, size - early, &late));
-    *got = early + late;
+    if (from_head < size && !ended_in_head)
+        TSM_TRY(input->read(input, offset + from_head, (char *)buffer + from_head, size - from_head,
+                            &from_rest));
+    *got = from_head + from_rest;
     return 0;
 }
 
-static int truncated(uint64_t has, uint64_t needs)
+static int fail_truncated(uint64_t has, uint64_t needs)
 {
     return tsm_fail(
         EINVAL, "it is truncated: it holds %" PRIu64 " bytes and needs %" PRIu64 TSM_GET_IT_AGAIN,
@@ -71,14 +72,14 @@ int tsm_input_read(struct tsm_input *input, uint64_t offset, void *buffer, size_
 {
     size_t got;
     TSM_TRY(tsm_input_read_some(input, offset, buffer, size, &got));
-    return got == size ? 0 : truncated(offset + got, tsm_max(offset + size, input->end));
+    return got == size ? 0 : fail_truncated(offset + got, tsm_max(offset + size, input->end));
 }
 
-static int check_room(const struct tsm_input *input, uint64_t end)
+static int check_can_hold(const struct tsm_input *input, uint64_t end)
 {
     if (end > input->size)
-        return truncated(input->size, end);
-    if (end > input->bound)
+        return fail_truncated(input->size, end);
+    if (end > input->max_size)
         return tsm_fail(EINVAL,
                         "it is truncated: it is too small to unpack to the %" PRIu64
                         " bytes that it needs" TSM_GET_IT_AGAIN,
@@ -88,7 +89,7 @@ static int check_room(const struct tsm_input *input, uint64_t end)
 
 int tsm_input_read_text(struct tsm_input *input, uint64_t offset, size_t size, char **out)
 {
-    TSM_TRY(check_room(input, offset + size));
+    TSM_TRY(check_can_hold(input, offset + size));
     TSM_AUTO_FREE char *text = malloc(size + 1);
     if (!text)
         return tsm_fail_memory();
@@ -98,7 +99,7 @@ int tsm_input_read_text(struct tsm_input *input, uint64_t offset, size_t size, c
     return 0;
 }
 
-static int overlong(const struct tsm_input *input)
+static int fail_trailing_bytes(const struct tsm_input *input)
 {
     return tsm_fail(EINVAL,
                     "it goes on past the %" PRIu64 " bytes that its header or shape accounts for; "
@@ -106,25 +107,25 @@ static int overlong(const struct tsm_input *input)
                     input->end);
 }
 
-int tsm_input_expect(struct tsm_input *input, uint64_t offset, uint64_t size)
+int tsm_input_expect_data(struct tsm_input *input, uint64_t offset, uint64_t size)
 {
     input->end = offset + size;
-    TSM_TRY(check_room(input, input->end));
+    TSM_TRY(check_can_hold(input, input->end));
     if (input->size != TSM_UNKNOWN_SIZE && input->size > input->end)
-        return overlong(input);
-    return size == 0 ? tsm_input_finish(input) : 0;
+        return fail_trailing_bytes(input);
+    return size == 0 ? tsm_input_check_end(input) : 0;
 }
 
-int tsm_input_finish(struct tsm_input *input)
+int tsm_input_check_end(struct tsm_input *input)
 {
     char extra;
     size_t got = 0;
     if (input->access == TSM_IN_ORDER)
         TSM_TRY(tsm_input_read_some(input, input->end, &extra, 1, &got));
-    return got ? overlong(input) : 0;
+    return got ? fail_trailing_bytes(input) : 0;
 }
 
-int tsm_blame(const char *label, int code)
+int tsm_prefix_error(const char *label, int code)
 {
     if (code >= 0)
         return code;
@@ -137,30 +138,30 @@ int tsm_blame(const char *label, int code)
     return tsm_fail(-code, "%s", line);
 }
 
-int tsm_feed_fill(struct tsm_feed *feed, struct tsm_input *base, size_t wanted)
+int tsm_read_buffer_fill(struct tsm_read_buffer *reader, struct tsm_input *base, size_t wanted)
 {
-    if (feed->left >= wanted)
+    if (reader->left >= wanted)
         return 0;
-    if (feed->left)
-        memmove(feed->buffer, feed->next, feed->left);
-    if (feed->capacity < wanted) {
-        size_t capacity = tsm_max(wanted, FEED_SIZE);
-        unsigned char *buffer = realloc(feed->buffer, capacity);
+    if (reader->left)
+        memmove(reader->buffer, reader->next, reader->left);
+    if (reader->capacity < wanted) {
+        size_t capacity = tsm_max(wanted, READ_BUFFER_SIZE);
+        unsigned char *buffer = realloc(reader->buffer, capacity);
         if (!buffer)
             return tsm_fail_memory();
-        feed->buffer = buffer;
-        feed->capacity = capacity;
+        reader->buffer = buffer;
+        reader->capacity = capacity;
     }
-    feed->next = feed->buffer;
+    reader->next = reader->buffer;
     size_t got;
-    TSM_TRY(tsm_input_read_some(base, feed->offset, feed->buffer + feed->left,
-                                feed->capacity - feed->left, &got));
-    feed->offset += got;
-    feed->left += got;
+    TSM_TRY(tsm_input_read_some(base, reader->offset, reader->buffer + reader->left,
+                                reader->capacity - reader->left, &got));
+    reader->offset += got;
+    reader->left += got;
     return 0;
 }
 
-struct memory {
+struct memory_input {
     struct tsm_input input;
     const char *bytes;
 };
@@ -169,17 +170,17 @@ static int read_memory(struct tsm_input *input, uint64_t offset, void *buffer, s
                        size_t *got)
 {
     *got = tsm_min(size, input->size - offset);
-    memcpy(buffer, ((struct memory *)input)->bytes + offset, *got);
+    memcpy(buffer, ((struct memory_input *)input)->bytes + offset, *got);
     return 0;
 }
 
 int tsm_input_open_memory(const void *bytes, size_t size, struct tsm_input **out)
 {
-    struct memory *memory = tsm_input_new(
-        sizeof(*memory), (struct tsm_input){read_memory, .access = TSM_RANDOM, .size = size});
-    if (!memory)
+    struct memory_input *memory_input = tsm_input_new(
+        sizeof(*memory_input), (struct tsm_input){read_memory, .access = TSM_RANDOM, .size = size});
+    if (!memory_input)
         return -ENOMEM;
-    memory->bytes = bytes;
-    *out = &memory->input;
+    memory_input->bytes = bytes;
+    *out = &memory_input->input;
     return 0;
 }

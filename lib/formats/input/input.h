@@ -1,8 +1,10 @@
 /*
- * An input is a run of bytes: a file, a pipe, or what a decoder makes of another input. The readers
- * of formats see nothing else, so every format works inside every wrapping.
+ * An input is a sequence of bytes: a file, a pipe, or the output of a decompressor that reads
+ * another input. The readers of formats see only inputs, so every format also works when
+ * compressed.
  *
- * Messages at this level say what is wrong with "it"; tsm_blame() puts the file's name in front.
+ * Error messages at this level call the input "it". tsm_prefix_error() puts the file's name in
+ * front.
  */
 #pragma once
 
@@ -21,36 +23,41 @@
     tsm_fail(EINVAL, "it is corrupt: " format TSM_GET_IT_AGAIN, ##__VA_ARGS__)
 
 enum tsm_access {
-    TSM_IN_ORDER,  /* Each byte once, from one thread, apart from the head. */
-    TSM_BY_BLOCKS, /* Anywhere, from any thread, but small reads had better come in order. */
+    TSM_IN_ORDER,  /* Apart from the head, each byte can be read once, in order, by one thread. */
+    TSM_BY_BLOCKS, /* Any thread can read anywhere, but small reads are fast only in order. */
     TSM_RANDOM,
 };
 
-/* Each kind of input starts with this. */
+/* This is the first field of the struct of each kind of input. */
 struct tsm_input {
-    /* Gives fewer than `size` bytes only at the end. */
+    /* `*got` is less than `size` only at the end of the input. */
     int (*read)(struct tsm_input *input, uint64_t offset, void *buffer, size_t size, size_t *got);
-    void (*release)(struct tsm_input *input); /* Optional: frees what the kind has added. */
-    int (*verify)(struct tsm_input *input);   /* Optional: fails if it changed while it was read. */
-    struct tsm_input *base;                   /* What it decodes, and owns. */
+    /* Optional. Frees the fields of this kind of input. */
+    void (*release)(struct tsm_input *input);
+    /* Optional. Fails if the input changed while it was read. */
+    int (*verify)(struct tsm_input *input);
+    struct tsm_input *base; /* The input that this one decodes, and owns. */
     enum tsm_access access;
-    uint64_t size;  /* Always known, unless it is read in order. */
-    uint64_t bound; /* The most that it could hold. */
-    uint64_t end;   /* Where its header says that it ends. */
+    uint64_t size;     /* It may be TSM_UNKNOWN_SIZE only if the input is read in order. */
+    uint64_t max_size; /* An upper bound on the size, for checking what a header claims. */
+    uint64_t end;      /* Where the input should end, according to its header. */
     const char *label;
-    unsigned char head[TSM_HEAD_SIZE]; /* Its first bytes, and then zeros. */
+    unsigned char head[TSM_HEAD_SIZE]; /* The input's first bytes, padded with zeros. */
     size_t head_size;
 };
 
-/* A zeroed struct of `bytes` that starts as `kind`. NULL, with the message set, on failure. */
+/*
+ * Allocate a zeroed struct of `bytes` whose first field is a copy of `kind`. Returns NULL, with the
+ * message set, on failure.
+ */
 void *tsm_input_new(size_t bytes, struct tsm_input kind);
 
-/* Accepts NULL. */
+/* Close an input and all the inputs that it decodes. Accepts NULL. */
 void tsm_input_close(struct tsm_input *input);
 TSM_DEFINE_CLEANUP(struct tsm_input, tsm_input_close)
 
-/* Fill in `head`. Comes before any other read. */
-int tsm_input_peek(struct tsm_input *input);
+/* Fill in `head`. This must come before any other read. */
+int tsm_input_read_head(struct tsm_input *input);
 
 int tsm_input_read_some(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                         size_t *got);
@@ -58,56 +65,71 @@ int tsm_input_read_some(struct tsm_input *input, uint64_t offset, void *buffer, 
 /* Read all of `size`, or fail because the input is truncated. */
 int tsm_input_read(struct tsm_input *input, uint64_t offset, void *buffer, size_t size);
 
-/* As that, into new memory that has a NUL after it. */
+/* Like tsm_input_read(), but into new memory that ends with a NUL. The caller frees it. */
 int tsm_input_read_text(struct tsm_input *input, uint64_t offset, size_t size, char **out);
 
-/* Say that `size` bytes of data follow `offset`, which has been reached, and then nothing. */
-int tsm_input_expect(struct tsm_input *input, uint64_t offset, uint64_t size);
-
-/* Once its data is read: see that nothing follows, which also makes decoders test their checksums.
+/*
+ * Declare that the input ends with `size` bytes of data at `offset`, and fail if its size rules
+ * that out. The caller has read everything before `offset`.
  */
-int tsm_input_finish(struct tsm_input *input);
+int tsm_input_expect_data(struct tsm_input *input, uint64_t offset, uint64_t size);
 
-/* Pass `code` on. If it is a failure, the message now starts with `label` and is one line. */
-int tsm_blame(const char *label, int code);
+/*
+ * Check that nothing follows the data, once all of it has been read. Reading up to the end also
+ * makes a decompressor test its checksum.
+ */
+int tsm_input_check_end(struct tsm_input *input);
+
+/*
+ * Returns `code`. If that is a failure, this puts `label` in front of the error message, and
+ * replaces control characters so that the message is one line.
+ */
+int tsm_prefix_error(const char *label, int code);
 
 static inline bool tsm_input_starts_with(const struct tsm_input *input, const char *magic)
 {
     return strncmp((const char *)input->head, magic, strlen(magic)) == 0;
 }
 
-/* The library builds for little-endian machines alone. */
-static inline uint64_t tsm_little_endian(const void *bytes, size_t size)
+/* A plain copy suffices, because the library builds only for little-endian machines. */
+static inline uint64_t tsm_read_little_endian(const void *bytes, size_t size)
 {
     uint64_t value = 0;
     memcpy(&value, bytes, size);
     return value;
 }
 
-/* A decoder's buffer of bytes from its base. */
-struct tsm_feed {
+/*
+ * The bytes that a decompressor has read from its base input. `left` of them, from `next` on, are
+ * not consumed yet. `offset` is where the next read from the base starts.
+ */
+struct tsm_read_buffer {
     unsigned char *buffer, *next;
     size_t capacity, left;
     uint64_t offset;
 };
 
-/* Have at least `wanted` bytes at `next`, unless the base ends first. Release `buffer` with free().
+/*
+ * Make at least `wanted` bytes available at `next`, unless `base` ends first. The caller releases
+ * `buffer` with free().
  */
-int tsm_feed_fill(struct tsm_feed *feed, struct tsm_input *base, size_t wanted);
+int tsm_read_buffer_fill(struct tsm_read_buffer *reader, struct tsm_input *base, size_t wanted);
 
-static inline void tsm_feed_skip(struct tsm_feed *feed, size_t size)
+static inline void tsm_read_buffer_skip(struct tsm_read_buffer *reader, size_t size)
 {
-    feed->next += size;
-    feed->left -= size;
+    reader->next += size;
+    reader->left -= size;
 }
 
-/* ---- The kinds. Those that take `**input` replace it, and the caller closes it in any case. ----
+/*
+ * The kinds of input. A function that takes `**input` replaces it with an input that wraps it. The
+ * caller closes `*input` afterwards, whether or not the call succeeded.
  */
 
-/* Borrows `bytes`. */
+/* The input does not copy `bytes`, so they must outlive it. */
 int tsm_input_open_memory(const void *bytes, size_t size, struct tsm_input **out);
 
-/* Takes `fd`, a file or a pipe, which `status` describes. */
+/* Takes ownership of `fd`, which is a file or a pipe that `status` describes. */
 int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_counter *counter,
                       struct tsm_input **out);
 
@@ -119,12 +141,18 @@ int tsm_input_gunzip(struct tsm_input **input);
 bool tsm_input_is_lz4(const struct tsm_input *input);
 int tsm_input_unlz4(struct tsm_input **input);
 
-/* If all of its LZ4 frames are small and state their sizes, decode it by blocks. Else do nothing.
+/*
+ * If all LZ4 frames of the input are small and state their sizes, wrap it in a decompressor that
+ * allows parallel reads (TSM_BY_BLOCKS). Otherwise leave it as it is.
  */
 int tsm_input_index_lz4(struct tsm_input **input);
 
-/* A decoder over `*input` that makes at most `ratio` bytes of each, as tsm_input_new() gives. */
+/*
+ * Like tsm_input_new(), for a decompressor that wraps `*input` and produces at most `ratio` bytes
+ * from each compressed byte.
+ */
 void *tsm_input_wrap(struct tsm_input **input, size_t bytes, uint64_t ratio, struct tsm_input kind);
 
+/* The highest compression ratios that these formats can reach. */
 #define TSM_DEFLATE_RATIO 1032
 #define TSM_LZ4_RATIO 255

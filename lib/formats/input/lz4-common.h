@@ -1,4 +1,4 @@
-/* What starts a frame, from the LZ4 frame specification, and what the library's errors mean. */
+/* What both LZ4 inputs need: the frame format's magic numbers, and liblz4's errors. */
 #pragma once
 
 #include <lz4frame.h>
@@ -17,7 +17,7 @@ static inline bool tsm_lz4_is_skippable(uint64_t magic)
     return (magic & ~0xFULL) == 0x184D2A50U;
 }
 
-/* By name, since the codes are not in liblz4's stable interface. */
+/* Errors are told apart by name, because their codes are not in liblz4's stable interface. */
 static inline int tsm_lz4_fail(size_t error)
 {
     const char *name = LZ4F_getErrorName(error);

@@ -1,4 +1,7 @@
-/* Any LZ4 file, in order: frames, skippable frames, and the legacy frames that LZ4F leaves out. */
+/*
+ * An input that decompresses any LZ4 file in order. liblz4's frame API decodes ordinary and
+ * skippable frames. It does not support legacy frames, so those are decoded here block by block.
+ */
 #include <lz4.h>
 #include <lz4frame.h>
 
@@ -9,44 +12,46 @@ enum { LEGACY_BLOCK = 8 << 20 };
 
 struct lz4 {
     struct tsm_input input;
-    struct tsm_feed feed;
+    struct tsm_read_buffer compressed;
     LZ4F_dctx *context;
     enum { BETWEEN_FRAMES, IN_FRAME, IN_LEGACY_FRAME, AT_END } state;
-    char *block; /* A legacy block, decoded. */
+    char *block; /* The current legacy block, decoded. */
     size_t block_size, block_used;
 };
 
-static int truncated(void)
+static int fail_truncated(void)
 {
     return tsm_fail(EINVAL, "it is truncated: its LZ4 frame has no end" TSM_GET_IT_AGAIN);
 }
 
 static int decode_frame(struct lz4 *lz4, char *buffer, size_t size, size_t *got)
 {
-    TSM_TRY(tsm_feed_fill(&lz4->feed, lz4->input.base, 1));
-    size_t made = size - *got, used = lz4->feed.left;
-    size_t hint = LZ4F_decompress(lz4->context, buffer + *got, &made, lz4->feed.next, &used, NULL);
+    TSM_TRY(tsm_read_buffer_fill(&lz4->compressed, lz4->input.base, 1));
+    size_t decoded = size - *got, used = lz4->compressed.left;
+    size_t hint =
+        LZ4F_decompress(lz4->context, buffer + *got, &decoded, lz4->compressed.next, &used, NULL);
     if (LZ4F_isError(hint))
         return tsm_lz4_fail(hint);
-    tsm_feed_skip(&lz4->feed, used);
-    *got += made;
+    tsm_read_buffer_skip(&lz4->compressed, used);
+    *got += decoded;
     if (hint == 0)
         lz4->state = BETWEEN_FRAMES;
-    return hint && !made && !used ? truncated() : 0;
+    return hint && !decoded && !used ? fail_truncated() : 0;
 }
 
 static int decode_legacy_block(struct lz4 *lz4, size_t size)
 {
-    TSM_TRY(tsm_feed_fill(&lz4->feed, lz4->input.base, size));
-    if (lz4->feed.left < size)
-        return truncated();
+    TSM_TRY(tsm_read_buffer_fill(&lz4->compressed, lz4->input.base, size));
+    if (lz4->compressed.left < size)
+        return fail_truncated();
     if (!lz4->block && !(lz4->block = malloc(LEGACY_BLOCK)))
         return tsm_fail_memory();
-    int made = LZ4_decompress_safe((char *)lz4->feed.next, lz4->block, (int)size, LEGACY_BLOCK);
-    if (made < 0)
+    int decoded =
+        LZ4_decompress_safe((char *)lz4->compressed.next, lz4->block, (int)size, LEGACY_BLOCK);
+    if (decoded < 0)
         return tsm_fail_corrupt("a legacy LZ4 block does not decode");
-    tsm_feed_skip(&lz4->feed, size);
-    lz4->block_size = (size_t)made;
+    tsm_read_buffer_skip(&lz4->compressed, size);
+    lz4->block_size = (size_t)decoded;
     lz4->block_used = 0;
     return 0;
 }
@@ -54,19 +59,19 @@ static int decode_legacy_block(struct lz4 *lz4, size_t size)
 /* A legacy frame has no end mark: it lasts until a word that is too large to be a block's size. */
 static int read_next_word(struct lz4 *lz4)
 {
-    TSM_TRY(tsm_feed_fill(&lz4->feed, lz4->input.base, TSM_LZ4_WORD));
-    if (lz4->feed.left < TSM_LZ4_WORD) {
+    TSM_TRY(tsm_read_buffer_fill(&lz4->compressed, lz4->input.base, TSM_LZ4_WORD));
+    if (lz4->compressed.left < TSM_LZ4_WORD) {
         lz4->state = AT_END;
-        return lz4->feed.left ? truncated() : 0;
+        return lz4->compressed.left ? fail_truncated() : 0;
     }
-    uint64_t word = tsm_little_endian(lz4->feed.next, TSM_LZ4_WORD);
+    uint64_t word = tsm_read_little_endian(lz4->compressed.next, TSM_LZ4_WORD);
     bool is_block = lz4->state == IN_LEGACY_FRAME && word <= LZ4_COMPRESSBOUND(LEGACY_BLOCK);
     if (!is_block && word != TSM_LZ4_LEGACY_FRAME) {
         lz4->state = IN_FRAME;
         return 0;
     }
     lz4->state = IN_LEGACY_FRAME;
-    tsm_feed_skip(&lz4->feed, TSM_LZ4_WORD);
+    tsm_read_buffer_skip(&lz4->compressed, TSM_LZ4_WORD);
     return is_block ? decode_legacy_block(lz4, word) : 0;
 }
 
@@ -93,21 +98,21 @@ static void release_lz4(struct tsm_input *input)
 {
     struct lz4 *lz4 = (struct lz4 *)input;
     LZ4F_freeDecompressionContext(lz4->context);
-    free(lz4->feed.buffer);
+    free(lz4->compressed.buffer);
     free(lz4->block);
 }
 
 bool tsm_input_is_lz4(const struct tsm_input *input)
 {
-    uint64_t magic = tsm_little_endian(input->head, TSM_LZ4_WORD);
+    uint64_t magic = tsm_read_little_endian(input->head, TSM_LZ4_WORD);
     return magic == TSM_LZ4_FRAME || magic == TSM_LZ4_LEGACY_FRAME || tsm_lz4_is_skippable(magic);
 }
 
 int tsm_input_unlz4(struct tsm_input **input)
 {
-    const struct tsm_input *packed = *input;
+    const struct tsm_input *original = *input;
     TSM_TRY(tsm_input_index_lz4(input));
-    if (*input != packed)
+    if (*input != original)
         return 0;
     struct lz4 *lz4 = tsm_input_wrap(input, sizeof(*lz4), TSM_LZ4_RATIO,
                                      (struct tsm_input){read_lz4, release_lz4});

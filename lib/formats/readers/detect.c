@@ -1,11 +1,11 @@
-/* From a path to the reader that its content calls for. */
+/* Opens a source, detects its compression and its format from its content, and calls the reader. */
 #include <fcntl.h>
 #include <sys/random.h>
 
 #include "data/layout/layout.h"
 #include "formats/catalog.h"
 
-enum { MOST_WRAPPINGS = 3 };
+enum { MAX_COMPRESSION_LAYERS = 3 };
 
 enum format { UNKNOWN, NPY, NPZ, SAFETENSORS, SHARD_INDEX, IDX };
 
@@ -14,10 +14,13 @@ static bool is_stdin(const char *path)
     return strcmp(path, "-") == 0;
 }
 
-/* It has no magic number, and its length can spell anyone else's, so it is tested for first. */
+/*
+ * safetensors has no magic number. It starts with the header's length, which can happen to equal
+ * the magic number of another format, so this test comes before all others.
+ */
 static bool is_safetensors(const struct tsm_input *input)
 {
-    return input->head[8] == '{' && tsm_little_endian(input->head, 8) <= TSM_MAX_HEADER;
+    return input->head[8] == '{' && tsm_read_little_endian(input->head, 8) <= TSM_MAX_HEADER;
 }
 
 static enum format format_of(const struct tsm_input *input)
@@ -32,37 +35,40 @@ static enum format format_of(const struct tsm_input *input)
     if (tsm_input_is_idx(input))
         return IDX;
     if (memchr(head, '\0', 8) && memcmp(head + 8, "{\"", 2) == 0)
-        return SAFETENSORS; /* With a length that its reader will refuse. */
+        return SAFETENSORS; /* Its reader will report that the header is too long. */
     size_t blanks = 0;
     while (blanks + 1 < input->head_size && head[blanks] && strchr(" \t\r\n", head[blanks]))
         blanks++;
     return head[blanks] == '{' ? SHARD_INDEX : UNKNOWN;
 }
 
-static int unwrap(struct tsm_input **input, unsigned most)
+static int add_decompressors(struct tsm_input **input, unsigned max_layers)
 {
-    TSM_TRY(tsm_input_peek(*input));
-    for (unsigned i = 0; i < most && !is_safetensors(*input); i++) {
+    TSM_TRY(tsm_input_read_head(*input));
+    for (unsigned i = 0; i < max_layers && !is_safetensors(*input); i++) {
         if (tsm_input_starts_with(*input, "\x1f\x8b\x08"))
             TSM_TRY(tsm_input_gunzip(input));
         else if (tsm_input_is_lz4(*input))
             TSM_TRY(tsm_input_unlz4(input));
         else
             break;
-        TSM_TRY(tsm_input_peek(*input));
+        TSM_TRY(tsm_input_read_head(*input));
     }
     return 0;
 }
 
-/* Gives NULL for a pipe if only the key is wanted. */
-static int open_path(struct tsm_catalog *catalog, const char *path, unsigned wrappings,
+/*
+ * Open a file, mix its identity into the key, and remove up to `max_layers` of compression. If only
+ * the key is wanted, a pipe is not opened and `*input` stays NULL.
+ */
+static int open_path(struct tsm_catalog *catalog, const char *path, unsigned max_layers,
                      struct tsm_input **input)
 {
     struct stat status;
     if ((is_stdin(path) ? fstat(STDIN_FILENO, &status) : stat(path, &status)) < 0)
         return tsm_fail_errno("cannot open it");
     if (catalog->key_only && (is_stdin(path) || !S_ISREG(status.st_mode))) {
-        /* Nothing says what a pipe will bring, so its key matches no other. */
+        /* A pipe's content cannot be known in advance, so it gets a key that matches no other. */
         uint64_t unique;
         if (getentropy(&unique, sizeof(unique)) < 0)
             return tsm_fail_errno("cannot draw a random key");
@@ -77,10 +83,10 @@ static int open_path(struct tsm_catalog *catalog, const char *path, unsigned wra
         return tsm_fail_errno("cannot open it");
     if (isatty(fd))
         return tsm_fail(EINVAL, "it is a terminal; pipe the data in, or name a file");
-    struct tsm_identity identity = tsm_identify(&status);
+    struct tsm_file_identity identity = tsm_file_identity_of(&status);
     tsm_catalog_hash(catalog, &identity, sizeof(identity));
     TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, catalog->counter, input));
-    return unwrap(input, wrappings);
+    return add_decompressors(input, max_layers);
 }
 
 static const char *label_of(const char *path)
@@ -99,24 +105,24 @@ static int scan_raw(struct tsm_catalog *catalog, const struct tenshm_source *sou
     if (raw.open_axis >= 0)
         TSM_TRY(tsm_input_spool(&opened, catalog->counter));
     struct tsm_input *input = TSM_TAKE(opened);
-    TSM_TRY(tsm_catalog_adopt(catalog, input, label_of(source->path)));
+    TSM_TRY(tsm_catalog_adopt_input(catalog, input, label_of(source->path)));
     return tsm_scan_raw(catalog, input, &raw);
 }
 
-/* Gives NULL if only the key is wanted, and that is complete. */
+/* `*out` is NULL if only the key is wanted and the file has nothing more to add to it. */
 static int open_formatted(struct tsm_catalog *catalog, const char *path, enum format *format,
                           struct tsm_input **out)
 {
     TSM_CLEANUP(tsm_input_close_pointer) struct tsm_input *opened = NULL;
     *out = NULL;
-    TSM_TRY(open_path(catalog, path, MOST_WRAPPINGS, &opened));
+    TSM_TRY(open_path(catalog, path, MAX_COMPRESSION_LAYERS, &opened));
     *format = opened ? format_of(opened) : UNKNOWN;
     if (!opened || (catalog->key_only && *format != SHARD_INDEX))
         return 0;
     if (*format == NPZ) /* A zip archive is read from its end. */
         TSM_TRY(tsm_input_spool(&opened, catalog->counter));
     *out = TSM_TAKE(opened);
-    return tsm_catalog_adopt(catalog, *out, label_of(path));
+    return tsm_catalog_adopt_input(catalog, *out, label_of(path));
 }
 
 static int scan_shard(struct tsm_catalog *catalog, const char *path)
@@ -127,7 +133,7 @@ static int scan_shard(struct tsm_catalog *catalog, const char *path)
     if (!input)
         return 0;
     if (format == UNKNOWN)
-        return tsm_refuse(input);
+        return tsm_fail_unsupported(input);
     if (format != SAFETENSORS)
         return tsm_fail(EINVAL, "it is not a safetensors file; use the model's safetensors index");
     return tsm_scan_safetensors(catalog, input);
@@ -135,7 +141,7 @@ static int scan_shard(struct tsm_catalog *catalog, const char *path)
 
 int tsm_catalog_scan_shard(struct tsm_catalog *catalog, const char *path)
 {
-    return tsm_blame(path, scan_shard(catalog, path));
+    return tsm_prefix_error(path, scan_shard(catalog, path));
 }
 
 static int scan_formatted(struct tsm_catalog *catalog, const char *path)
@@ -147,7 +153,7 @@ static int scan_formatted(struct tsm_catalog *catalog, const char *path)
         return 0;
     switch (format) {
     case NPY:
-        return tsm_scan_npy(catalog, input, TSM_LONE_ARRAY);
+        return tsm_scan_npy(catalog, input, TSM_DEFAULT_ARRAY_NAME);
     case NPZ:
         return tsm_scan_npz(catalog, input);
     case SAFETENSORS:
@@ -157,7 +163,7 @@ static int scan_formatted(struct tsm_catalog *catalog, const char *path)
     case IDX:
         return tsm_scan_idx(catalog, input);
     default:
-        return tsm_refuse(input);
+        return tsm_fail_unsupported(input);
     }
 }
 
@@ -166,14 +172,14 @@ static int rename_arrays(struct tsm_catalog *catalog, size_t first, const char *
     for (size_t i = first; i < catalog->arrays.count; i++) {
         struct tenshm_array *array = &catalog->arrays.items[i];
         bool alone = catalog->arrays.count == first + 1;
-        array->name = alone ? name : tsm_catalog_print(catalog, "%s.%s", name, array->name);
+        array->name = alone ? name : tsm_catalog_sprintf(catalog, "%s.%s", name, array->name);
         if (!array->name)
             return -ENOMEM;
     }
     return 0;
 }
 
-static int scan(struct tsm_catalog *catalog, const struct tenshm_source *source)
+static int scan_source(struct tsm_catalog *catalog, const struct tenshm_source *source)
 {
     struct stat status;
     if (!is_stdin(source->path) && stat(source->path, &status) == 0 && S_ISDIR(status.st_mode)) {
@@ -192,5 +198,5 @@ int tsm_catalog_scan(struct tsm_catalog *catalog, const struct tenshm_source *so
         return tsm_fail(EINVAL, "a source has no path; give each one");
     tsm_catalog_hash_text(catalog, source->array);
     tsm_catalog_hash_text(catalog, source->raw);
-    return tsm_blame(label_of(source->path), scan(catalog, source));
+    return tsm_prefix_error(label_of(source->path), scan_source(catalog, source));
 }

@@ -1,6 +1,7 @@
 /*
- * A folder and those within it, as two ragged arrays: the files' bytes and their paths, both in the
- * byte order of the paths. The files, end to end, are one input, and none stays open.
+ * Reads a folder and its subfolders as two ragged arrays: the files' contents and their paths. Both
+ * are sorted by the bytes of the paths. All files together form one input, as if they were joined
+ * end to end. A file is open only during a read of it.
  */
 #include <dirent.h>
 #include <fcntl.h>
@@ -12,11 +13,11 @@
 #include "core/os/threads.h"
 #include "formats/catalog.h"
 
-enum { FILES_A_TASK = 256 };
+enum { FILES_PER_TASK = 256 };
 
-/* A folder that is yet to be listed, with its ancestry, by which a loop of links is found. */
-struct branch {
-    char *prefix; /* Its path and a slash, or nothing for the root. */
+/* A folder found during the scan. Following `parent` reveals a loop of symbolic links. */
+struct subfolder {
+    char *prefix; /* Its path followed by a slash, or "" for the top folder. */
     size_t parent;
     dev_t device;
     ino_t inode;
@@ -26,9 +27,9 @@ struct folder {
     struct tsm_input input;
     int fd;
     struct tsm_progress_counter *counter;
-    TSM_LIST(struct branch) branches;
+    TSM_LIST(struct subfolder) subfolders;
     TSM_LIST(char *) paths;
-    struct tsm_identity *identities;
+    struct tsm_file_identity *identities;
     int64_t *offsets;
 };
 
@@ -37,20 +38,20 @@ TSM_DEFINE_CLEANUP(DIR, closedir)
 static void release_folder(struct tsm_input *input)
 {
     struct folder *folder = (struct folder *)input;
-    for (size_t i = 0; i < folder->branches.count; i++)
-        free(folder->branches.items[i].prefix);
+    for (size_t i = 0; i < folder->subfolders.count; i++)
+        free(folder->subfolders.items[i].prefix);
     for (size_t i = 0; i < folder->paths.count; i++)
         free(folder->paths.items[i]);
-    free(folder->branches.items);
+    free(folder->subfolders.items);
     free(folder->paths.items);
     free(folder->identities);
     free(folder->offsets);
     tsm_close_fd(&folder->fd);
 }
 
-static int add_entry(struct folder *folder, size_t branch, const struct dirent *entry)
+static int add_entry(struct folder *folder, size_t subfolder, const struct dirent *entry)
 {
-    const char *prefix = folder->branches.items[branch].prefix;
+    const char *prefix = folder->subfolders.items[subfolder].prefix;
     TSM_AUTO_FREE char *path = malloc(strlen(prefix) + strlen(entry->d_name) + 2);
     if (!path)
         return tsm_fail_memory();
@@ -62,19 +63,19 @@ static int add_entry(struct folder *folder, size_t branch, const struct dirent *
         return TSM_APPEND(&folder->paths, TSM_TAKE(path));
     if (!S_ISDIR(status.st_mode))
         return tsm_fail(EINVAL, "%s is neither a file nor a folder; move it out", path);
-    for (size_t up = branch; up != SIZE_MAX; up = folder->branches.items[up].parent) {
-        const struct branch *above = &folder->branches.items[up];
+    for (size_t up = subfolder; up != SIZE_MAX; up = folder->subfolders.items[up].parent) {
+        const struct subfolder *above = &folder->subfolders.items[up];
         if (above->device == status.st_dev && above->inode == status.st_ino)
             return tsm_fail(EINVAL, "%s is a link to a folder above it; remove the link", path);
     }
     stpcpy(end, "/");
-    return TSM_APPEND(&folder->branches,
-                      (struct branch){TSM_TAKE(path), branch, status.st_dev, status.st_ino});
+    return TSM_APPEND(&folder->subfolders,
+                      (struct subfolder){TSM_TAKE(path), subfolder, status.st_dev, status.st_ino});
 }
 
-static int list_branch(struct folder *folder, size_t branch)
+static int list_subfolder(struct folder *folder, size_t subfolder)
 {
-    const char *path = branch ? folder->branches.items[branch].prefix : ".";
+    const char *path = subfolder ? folder->subfolders.items[subfolder].prefix : ".";
     TSM_AUTO_CLOSE int fd = openat(folder->fd, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     TSM_CLEANUP(closedir_pointer) DIR *listing = fd < 0 ? NULL : fdopendir(fd);
     if (!listing)
@@ -87,7 +88,7 @@ static int list_branch(struct folder *folder, size_t branch)
         if (!entry)
             return errno ? tsm_fail_errno("cannot list %s", path) : 0;
         if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            TSM_TRY(add_entry(folder, branch, entry));
+            TSM_TRY(add_entry(folder, subfolder, entry));
     }
 }
 
@@ -100,12 +101,12 @@ static int identify_files(void *context, size_t task, unsigned thread)
 {
     (void)thread;
     struct folder *folder = context;
-    size_t end = tsm_min((task + 1) * FILES_A_TASK, folder->paths.count);
-    for (size_t i = task * FILES_A_TASK; i < end; i++) {
+    size_t end = tsm_min((task + 1) * FILES_PER_TASK, folder->paths.count);
+    for (size_t i = task * FILES_PER_TASK; i < end; i++) {
         struct stat status;
         if (fstatat(folder->fd, folder->paths.items[i], &status, 0) < 0)
             return tsm_fail_errno("cannot examine %s", folder->paths.items[i]);
-        folder->identities[i] = tsm_identify(&status);
+        folder->identities[i] = tsm_file_identity_of(&status);
     }
     return tsm_progress_add(folder->counter, 0);
 }
@@ -119,10 +120,10 @@ static int list_files(struct folder *folder, const char *path)
     TSM_AUTO_FREE char *root = strdup("");
     if (!root)
         return tsm_fail_memory();
-    TSM_TRY(TSM_APPEND(&folder->branches,
-                       (struct branch){TSM_TAKE(root), SIZE_MAX, status.st_dev, status.st_ino}));
-    for (size_t i = 0; i < folder->branches.count; i++)
-        TSM_TRY(list_branch(folder, i));
+    TSM_TRY(TSM_APPEND(&folder->subfolders,
+                       (struct subfolder){TSM_TAKE(root), SIZE_MAX, status.st_dev, status.st_ino}));
+    for (size_t i = 0; i < folder->subfolders.count; i++)
+        TSM_TRY(list_subfolder(folder, i));
 
     size_t count = folder->paths.count;
     if (count == 0)
@@ -132,7 +133,7 @@ static int list_files(struct folder *folder, const char *path)
     folder->offsets = calloc(count + 1, sizeof(*folder->offsets));
     if (!folder->identities || !folder->offsets)
         return tsm_fail_memory();
-    TSM_TRY(tsm_parallel((count + FILES_A_TASK - 1) / FILES_A_TASK, tsm_parallel_width(),
+    TSM_TRY(tsm_parallel((count + FILES_PER_TASK - 1) / FILES_PER_TASK, tsm_parallel_width(),
                          identify_files, folder));
     for (size_t i = 0; i < count; i++) {
         if (__builtin_add_overflow(folder->offsets[i], folder->identities[i].size,
@@ -143,9 +144,12 @@ static int list_files(struct folder *folder, const char *path)
     return 0;
 }
 
-/* Asking for a byte past the file's end shows, at no cost, whether it has grown. */
-static int read_part(const struct folder *folder, size_t file, uint64_t offset, void *buffer,
-                     size_t size)
+/*
+ * A read that reaches the file's end asks for one more byte. That shows whether the file has grown,
+ * without another system call.
+ */
+static int read_from_file(const struct folder *folder, size_t file, uint64_t offset, void *buffer,
+                          size_t size)
 {
     const char *path = folder->paths.items[file];
     TSM_AUTO_CLOSE int fd = openat(folder->fd, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -173,21 +177,21 @@ static int read_folder(struct tsm_input *input, uint64_t offset, void *buffer, s
     const int64_t *bounds =
         bsearch(&offset, folder->offsets, folder->paths.count, sizeof(*bounds), compare_offset);
     for (*got = 0; *got < size; bounds++) {
-        uint64_t at = offset + *got, share = tsm_min((uint64_t)bounds[1] - at, size - *got);
-        if (share)
-            TSM_TRY(read_part(folder, (size_t)(bounds - folder->offsets), at - (uint64_t)bounds[0],
-                              (char *)buffer + *got, share));
-        *got += share;
+        uint64_t at = offset + *got, length = tsm_min((uint64_t)bounds[1] - at, size - *got);
+        if (length)
+            TSM_TRY(read_from_file(folder, (size_t)(bounds - folder->offsets),
+                                   at - (uint64_t)bounds[0], (char *)buffer + *got, length));
+        *got += length;
     }
     return 0;
 }
 
-static int add_memory(struct tsm_catalog *catalog, const void *bytes, size_t size,
-                      struct tsm_input_range *range)
+static int add_memory_input(struct tsm_catalog *catalog, const void *bytes, size_t size,
+                            struct tsm_input_range *range)
 {
     *range = (struct tsm_input_range){0};
     TSM_TRY(tsm_input_open_memory(bytes, size, &range->input));
-    return tsm_catalog_adopt(catalog, range->input, "a folder's list of files");
+    return tsm_catalog_adopt_input(catalog, range->input, "a folder's list of files");
 }
 
 static int add_records(struct tsm_catalog *catalog, const char *name, enum tenshm_ragged kind,
@@ -196,7 +200,7 @@ static int add_records(struct tsm_catalog *catalog, const char *name, enum tensh
     struct tenshm_array array = {name,           TENSHM_U8,       1, {(uint64_t)offsets[count]},
                                  .ragged = kind, .records = count};
     struct tsm_input_range bounds;
-    TSM_TRY(add_memory(catalog, offsets, (count + 1) * sizeof(*offsets), &bounds));
+    TSM_TRY(add_memory_input(catalog, offsets, (count + 1) * sizeof(*offsets), &bounds));
     return tsm_catalog_add(catalog, &array, values, &bounds);
 }
 
@@ -217,7 +221,7 @@ static int add_paths(struct tsm_catalog *catalog, const struct folder *folder, c
     for (size_t i = 0; i < count; i++)
         stpcpy(text + offsets[i], folder->paths.items[i]);
     struct tsm_input_range values;
-    TSM_TRY(add_memory(catalog, text, (size_t)offsets[count], &values));
+    TSM_TRY(add_memory_input(catalog, text, (size_t)offsets[count], &values));
     return add_records(catalog, name, kind, values, offsets, count);
 }
 
@@ -229,7 +233,7 @@ int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *n
         return -ENOMEM;
     folder->fd = -1;
     folder->counter = catalog->counter;
-    TSM_TRY(tsm_catalog_adopt(catalog, &folder->input, path));
+    TSM_TRY(tsm_catalog_adopt_input(catalog, &folder->input, path));
     TSM_TRY(list_files(folder, path));
     size_t count = folder->paths.count;
     tsm_catalog_hash(catalog, folder->identities, count * sizeof(*folder->identities));
@@ -238,8 +242,8 @@ int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *n
     if (catalog->key_only)
         return 0;
 
-    TSM_TRY(add_records(catalog, name ? name : TSM_LONE_ARRAY, TENSHM_RAGGED_BYTES,
+    TSM_TRY(add_records(catalog, name ? name : TSM_DEFAULT_ARRAY_NAME, TENSHM_RAGGED_BYTES,
                         (struct tsm_input_range){&folder->input}, folder->offsets, count));
-    const char *paths_name = name ? tsm_catalog_print(catalog, "%s.names", name) : "names";
+    const char *paths_name = name ? tsm_catalog_sprintf(catalog, "%s.names", name) : "names";
     return paths_name ? add_paths(catalog, folder, paths_name) : -ENOMEM;
 }

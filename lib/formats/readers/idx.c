@@ -1,4 +1,7 @@
-/* IDX, the format of MNIST: two zero bytes, a type, a rank, the axes, and big-endian elements. */
+/*
+ * Reads IDX, the format of MNIST. A file has two zero bytes, a type, the number of axes, the length
+ * of each axis, and then big-endian elements.
+ */
 #include <endian.h>
 
 #include "formats/catalog.h"
@@ -19,7 +22,7 @@ bool tsm_input_is_idx(const struct tsm_input *input)
 
 int tsm_scan_idx(struct tsm_catalog *catalog, struct tsm_input *input)
 {
-    struct tenshm_array array = {TSM_LONE_ARRAY, dtype_of(input), input->head[3]};
+    struct tenshm_array array = {TSM_DEFAULT_ARRAY_NAME, dtype_of(input), input->head[3]};
     if (array.ndim > TENSHM_MAX_DIMS)
         return tsm_fail_corrupt("it claims %u axes, over the limit of %d", array.ndim,
                                 TENSHM_MAX_DIMS);

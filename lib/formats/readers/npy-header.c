@@ -1,4 +1,4 @@
-/* A reader for just those Python literals that describe an array. It evaluates nothing. */
+/* This parser accepts only the Python literals that describe an array. It evaluates nothing. */
 #include "formats/readers/npy-header.h"
 
 #include <ctype.h>
@@ -6,8 +6,8 @@
 
 #include "formats/input/input.h"
 
-enum { DEEPEST_FIELDS = 32 };
-#define LARGEST_ITEM INT32_MAX /* As in NumPy. */
+enum { MAX_NESTING = 32 };
+#define LARGEST_ITEM INT32_MAX /* NumPy has the same limit. */
 
 static const char *const codes[] = {
     [TENSHM_BOOL] = "b1", [TENSHM_U8] = "u1",  [TENSHM_I8] = "i1",  [TENSHM_U16] = "u2",
@@ -26,7 +26,7 @@ static void skip_blanks(const char **at)
     *at += strspn(*at, " \t\r\n");
 }
 
-static bool take(const char **at, const char *token)
+static bool try_take(const char **at, const char *token)
 {
     skip_blanks(at);
     if (strncmp(*at, token, strlen(token)) != 0)
@@ -35,7 +35,7 @@ static bool take(const char **at, const char *token)
     return true;
 }
 
-static int unexpected(const char *at)
+static int fail_unexpected(const char *at)
 {
     return *at ? tsm_fail_corrupt("its NumPy header makes no sense at `%.20s`", at)
                : tsm_fail_corrupt("its NumPy header ends too soon");
@@ -43,27 +43,27 @@ static int unexpected(const char *at)
 
 static int expect(const char **at, const char *token)
 {
-    return take(at, token) ? 0 : unexpected(*at);
+    return try_take(at, token) ? 0 : fail_unexpected(*at);
 }
 
-/* After an item of a sequence: a comma, or else its closing bracket, which is left to be taken. */
+/* An item must be followed by a comma, which is consumed, or by `bracket`, which is not. */
 static int end_item(const char **at, char bracket)
 {
-    return take(at, ",") || **at == bracket ? 0 : unexpected(*at);
+    return try_take(at, ",") || **at == bracket ? 0 : fail_unexpected(*at);
 }
 
-/* Gives as much as fits of what is between the quotes, with its escapes as they are. */
+/* Copy as much as fits of the text between the quotes. Escape sequences are not decoded. */
 static int read_string(const char **at, char *out, size_t size)
 {
-    take(at, "u"); /* Python 2 marked its Unicode strings. */
+    try_take(at, "u"); /* Python 2 marked its Unicode strings. */
     const char *open = *at, *end = open + 1;
     if (*open != '\'' && *open != '"')
-        return unexpected(open);
+        return fail_unexpected(open);
     for (; *end != *open; end++) {
         if (*end == '\\')
             end++;
         if (*end == '\0' || *end == '\n')
-            return unexpected(open);
+            return fail_unexpected(open);
     }
     snprintf(out, size, "%.*s", (int)tsm_min((size_t)(end - open - 1), size), open + 1);
     *at = end + 1;
@@ -77,15 +77,15 @@ static int read_count(const char **at, uint64_t *out)
     errno = 0;
     *out = strtoull(*at, &end, 10);
     if (!isdigit((unsigned char)**at) || errno)
-        return unexpected(*at);
-    *at = end + (*end == 'L'); /* Python 2's long. */
+        return fail_unexpected(*at);
+    *at = end + (*end == 'L'); /* Python 2 wrote an L after a long integer. */
     return 0;
 }
 
 static int read_shape(const char **at, unsigned *ndim, uint64_t shape[TENSHM_MAX_DIMS])
 {
     TSM_TRY(expect(at, "("));
-    for (*ndim = 0; !take(at, ")"); ++*ndim) {
+    for (*ndim = 0; !try_take(at, ")"); ++*ndim) {
         if (*ndim == TENSHM_MAX_DIMS)
             return tsm_fail(EINVAL, "it has over %d axes, which is the limit; reshape it",
                             TENSHM_MAX_DIMS);
@@ -95,7 +95,9 @@ static int read_shape(const char **at, unsigned *ndim, uint64_t shape[TENSHM_MAX
     return 0;
 }
 
-/* The size of the numbers that make up an element of this kind and width. 0 if there is none such.
+/*
+ * Returns the size of the numbers that make up an element of this kind and width, or 0 if NumPy has
+ * no such type. read_type() handles the types in `codes` itself.
  */
 static unsigned unit_of(char kind, uint64_t width, const char *rest)
 {
@@ -119,7 +121,9 @@ static unsigned unit_of(char kind, uint64_t width, const char *rest)
     }
 }
 
-/* A type string: an optional byte order, a kind and a width, as in "<f4", "|S8" or "<M8[ns]". */
+/*
+ * Read an optional byte order, a kind and a width, as in "<f4", "|S8" or "<M8[ns]".
+ */
 static int read_type(const char **at, struct tsm_descr *out)
 {
     char text[32] = "";
@@ -145,7 +149,7 @@ static int read_type(const char **at, struct tsm_descr *out)
     return 0;
 }
 
-static int too_large(void)
+static int fail_too_large(void)
 {
     return tsm_fail_corrupt("its dtype is too large, or nested too deeply");
 }
@@ -154,52 +158,52 @@ static int too_large(void)
 static int skip_field_name(const char **at)
 {
     char ignored[1];
-    if (!take(at, "("))
+    if (!try_take(at, "("))
         return read_string(at, ignored, sizeof(ignored));
-    while (!take(at, ")")) {
+    while (!try_take(at, ")")) {
         TSM_TRY(read_string(at, ignored, sizeof(ignored)));
         TSM_TRY(end_item(at, ')'));
     }
     return 0;
 }
 
-/* The rest of a tuple after its type: maybe a shape, by which `size` is multiplied. */
-static int read_repeats(const char **at, uint64_t *size)
+/* Read the rest of a tuple after its type. If a shape follows, multiply `size` by it. */
+static int read_subarray_shape(const char **at, uint64_t *size)
 {
     TSM_TRY(end_item(at, ')'));
-    if (take(at, ")"))
+    if (try_take(at, ")"))
         return 0;
     unsigned ndim = 1;
     uint64_t shape[TENSHM_MAX_DIMS];
     TSM_TRY(**at == '(' ? read_shape(at, &ndim, shape) : read_count(at, &shape[0]));
     for (unsigned axis = 0; axis < ndim; axis++) {
         if (__builtin_mul_overflow(*size, shape[axis], size) || *size > LARGEST_ITEM)
-            return too_large();
+            return fail_too_large();
     }
     TSM_TRY(end_item(at, ')'));
     return expect(at, ")");
 }
 
-/* A type string, a (type, shape) tuple, or a list of (name, type[, shape]) tuples. */
+/* Read a type string, a (type, shape) tuple, or a list of (name, type[, shape]) tuples. */
 // NOLINTNEXTLINE(misc-no-recursion): records nest, and `depth` bounds that.
 static int read_descr(const char **at, unsigned depth, struct tsm_descr *out)
 {
-    if (depth > DEEPEST_FIELDS)
-        return too_large();
+    if (depth > MAX_NESTING)
+        return fail_too_large();
     skip_blanks(at);
     *out = (struct tsm_descr){.text = *at};
     struct tsm_descr part;
-    if (depth > 0 && take(at, "(")) {
+    if (depth > 0 && try_take(at, "(")) {
         TSM_TRY(read_descr(at, depth + 1, &part));
-        TSM_TRY(read_repeats(at, &part.item_size));
+        TSM_TRY(read_subarray_shape(at, &part.item_size));
         out->item_size = part.item_size;
-    } else if (take(at, "[")) {
-        while (!take(at, "]") && out->item_size <= LARGEST_ITEM) {
+    } else if (try_take(at, "[")) {
+        while (!try_take(at, "]") && out->item_size <= LARGEST_ITEM) {
             TSM_TRY(expect(at, "("));
             TSM_TRY(skip_field_name(at));
             TSM_TRY(expect(at, ","));
             TSM_TRY(read_descr(at, depth + 1, &part));
-            TSM_TRY(read_repeats(at, &part.item_size));
+            TSM_TRY(read_subarray_shape(at, &part.item_size));
             TSM_TRY(end_item(at, ']'));
             out->item_size += part.item_size;
         }
@@ -207,13 +211,13 @@ static int read_descr(const char **at, unsigned depth, struct tsm_descr *out)
         TSM_TRY(read_type(at, out));
     }
     out->text_size = (size_t)(*at - out->text);
-    return out->item_size > LARGEST_ITEM ? too_large() : 0;
+    return out->item_size > LARGEST_ITEM ? fail_too_large() : 0;
 }
 
 static int expect_end(const char *at)
 {
     skip_blanks(&at);
-    return *at ? unexpected(at) : 0;
+    return *at ? fail_unexpected(at) : 0;
 }
 
 int tsm_npy_parse_descr(const char *text, struct tsm_descr *out)
@@ -224,7 +228,7 @@ int tsm_npy_parse_descr(const char *text, struct tsm_descr *out)
 
 enum { HAS_DESCR = 1, HAS_ORDER = 2, HAS_SHAPE = 4 };
 
-/* Gives which of them it was. */
+/* Read one key and its value. Returns the key's HAS_ flag, or a negative errno. */
 static int read_entry(const char **at, struct tsm_npy_header *out)
 {
     const char *start = *at;
@@ -240,9 +244,9 @@ static int read_entry(const char **at, struct tsm_npy_header *out)
         return HAS_SHAPE;
     }
     if (strcmp(key, "fortran_order") != 0)
-        return unexpected(start);
-    out->fortran = take(at, "True");
-    return out->fortran || take(at, "False") ? HAS_ORDER : unexpected(*at);
+        return fail_unexpected(start);
+    out->fortran = try_take(at, "True");
+    return out->fortran || try_take(at, "False") ? HAS_ORDER : fail_unexpected(*at);
 }
 
 int tsm_npy_parse_header(const char *text, struct tsm_npy_header *out)
@@ -250,7 +254,7 @@ int tsm_npy_parse_header(const char *text, struct tsm_npy_header *out)
     *out = (struct tsm_npy_header){0};
     int seen = 0;
     TSM_TRY(expect(&text, "{"));
-    while (!take(&text, "}")) {
+    while (!try_take(&text, "}")) {
         int entry = read_entry(&text, out);
         TSM_TRY(entry);
         TSM_TRY(end_item(&text, '}'));

@@ -1,4 +1,7 @@
-/* NumPy's .npy, versions 1 to 3: a magic string, a version, a length, a header and the elements. */
+/*
+ * Reads NumPy's .npy format, versions 1 to 3. A file has a magic string, a version, the header's
+ * length, the header, and then the elements.
+ */
 #include <inttypes.h>
 
 #include "formats/catalog.h"
@@ -6,9 +9,11 @@
 
 enum { VERSION_AT = 6, LENGTH_AT = 8, LARGEST_HEADER = 1 << 20 };
 
-/* The literal as UTF-8, which only version 3 writes, and as it will be once the bytes are swapped.
+/*
+ * Copy the dtype's literal as UTF-8; versions 1 and 2 store it as Latin-1. If the load swaps the
+ * bytes, the copy says little-endian.
  */
-static int keep_descr(struct tsm_catalog *catalog, const struct tsm_descr *descr, bool is_latin1,
+static int copy_descr(struct tsm_catalog *catalog, const struct tsm_descr *descr, bool is_latin1,
                       const char **out)
 {
     char *text = malloc(2 * descr->text_size + 1), *end = text;
@@ -39,7 +44,7 @@ static int make_array(struct tsm_catalog *catalog, const struct tsm_npy_header *
                         TENSHM_MAX_DIMS);
     array->dtype = TENSHM_U8;
     array->shape[array->ndim++] = header->descr.item_size;
-    return keep_descr(catalog, &header->descr, version < 3, &array->numpy_dtype);
+    return copy_descr(catalog, &header->descr, version < 3, &array->numpy_dtype);
 }
 
 int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name)
@@ -51,7 +56,7 @@ int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const cha
     if (version < 1 || version > 3)
         return tsm_fail(
             EINVAL, "it is .npy version %u, and 1 to 3 are known; save it as one of them", version);
-    uint64_t text_size = tsm_little_endian(start + LENGTH_AT, text_at - LENGTH_AT);
+    uint64_t text_size = tsm_read_little_endian(start + LENGTH_AT, text_at - LENGTH_AT);
     if (text_size > LARGEST_HEADER)
         return tsm_fail_corrupt("it claims a header of %" PRIu64 " bytes, over the limit of %d",
                                 text_size, LARGEST_HEADER);

@@ -1,6 +1,7 @@
 /*
- * NumPy's .npz: a zip archive of .npy files. A zip_t serves one thread, so each thread that reads a
- * member borrows one. A member is open only while it is read: for its header, and for its data.
+ * Reads NumPy's .npz format, which is a zip archive of .npy files. A zip_t is not thread-safe, so
+ * each thread that reads a member borrows one from a free list. A member is opened twice, once for
+ * its header and once for its data, and is closed in between.
  */
 #include <zip.h>
 
@@ -10,29 +11,29 @@
 
 struct archive {
     struct tsm_input *input;
-    struct tsm_spares readers;
+    struct tsm_free_list readers;
 };
 
-struct reader {
-    struct tsm_spare spare;
+struct npz_reader {
+    struct tsm_free_node node;
     zip_t *zip;
     struct tsm_input *input;
     uint64_t position;
     zip_error_t error;
 };
 
-struct member {
+struct npz_member {
     struct tsm_input input;
     struct archive *archive;
     uint64_t index;
-    struct reader *reader;
+    struct npz_reader *reader;
     zip_file_t *file;
 };
 
-static zip_int64_t serve_libzip(void *context, void *data, zip_uint64_t size,
-                                zip_source_cmd_t command)
+static zip_int64_t source_callback(void *context, void *data, zip_uint64_t size,
+                                   zip_source_cmd_t command)
 {
-    struct reader *reader = context;
+    struct npz_reader *reader = context;
     size_t got;
     zip_int64_t position;
     switch (command) {
@@ -67,7 +68,7 @@ static zip_int64_t serve_libzip(void *context, void *data, zip_uint64_t size,
     }
 }
 
-static int zip_failure(zip_error_t *error)
+static int fail_zip(zip_error_t *error)
 {
     switch (zip_error_code_zip(error)) {
     case ZIP_ER_MEMORY:
@@ -84,19 +85,19 @@ static int zip_failure(zip_error_t *error)
     }
 }
 
-static int take_reader(struct archive *archive, struct reader **out)
+static int take_reader(struct archive *archive, struct npz_reader **out)
 {
-    if ((*out = tsm_spares_take(&archive->readers)))
+    if ((*out = tsm_free_list_pop(&archive->readers)))
         return 0;
-    TSM_AUTO_FREE struct reader *reader = calloc(1, sizeof(*reader));
+    TSM_AUTO_FREE struct npz_reader *reader = calloc(1, sizeof(*reader));
     if (!reader)
         return tsm_fail_memory();
     reader->input = archive->input;
     TSM_CLEANUP(zip_error_fini) zip_error_t error = {0};
-    zip_source_t *source = zip_source_function_create(serve_libzip, reader, &error);
+    zip_source_t *source = zip_source_function_create(source_callback, reader, &error);
     if (!source || !(reader->zip = zip_open_from_source(source, ZIP_RDONLY, &error))) {
         zip_source_free(source);
-        return zip_failure(&error);
+        return fail_zip(&error);
     }
     *out = TSM_TAKE(reader);
     return 0;
@@ -105,27 +106,27 @@ static int take_reader(struct archive *archive, struct reader **out)
 static void release_archive(void *object)
 {
     struct archive *archive = object;
-    for (struct reader *reader; (reader = tsm_spares_take(&archive->readers)); free(reader))
+    for (struct npz_reader *reader; (reader = tsm_free_list_pop(&archive->readers)); free(reader))
         zip_discard(reader->zip);
     free(archive);
 }
 
-static void put_member_down(struct tsm_input *input)
+static void close_member(struct tsm_input *input)
 {
-    struct member *member = (struct member *)input;
+    struct npz_member *member = (struct npz_member *)input;
     if (member->file)
         zip_fclose(TSM_TAKE(member->file));
     if (member->reader)
-        tsm_spares_put(&member->archive->readers, &TSM_TAKE(member->reader)->spare);
+        tsm_free_list_push(&member->archive->readers, &TSM_TAKE(member->reader)->node);
 }
 
 /* libzip tests the member's checksum when a read meets its end. */
-static int read_on(struct member *member, char *buffer, size_t size, size_t *got)
+static int read_open_member(struct npz_member *member, char *buffer, size_t size, size_t *got)
 {
     for (*got = 0; *got < size;) {
         zip_int64_t count = zip_fread(member->file, buffer + *got, size - *got);
         if (count < 0)
-            return zip_failure(zip_file_get_error(member->file));
+            return fail_zip(zip_file_get_error(member->file));
         if (count == 0)
             break;
         *got += (size_t)count;
@@ -133,57 +134,57 @@ static int read_on(struct member *member, char *buffer, size_t size, size_t *got
     return 0;
 }
 
-static int pick_member_up(struct member *member, uint64_t offset)
+static int open_member_at(struct npz_member *member, uint64_t offset)
 {
     TSM_TRY(take_reader(member->archive, &member->reader));
     member->file = zip_fopen_index(member->reader->zip, member->index, 0);
     if (!member->file)
-        return zip_failure(zip_get_error(member->reader->zip));
+        return fail_zip(zip_get_error(member->reader->zip));
     char header[4096];
     for (size_t got = 1; offset > 0 && got > 0; offset -= got)
-        TSM_TRY(read_on(member, header, tsm_min(offset, sizeof(header)), &got));
+        TSM_TRY(read_open_member(member, header, tsm_min(offset, sizeof(header)), &got));
     return 0;
 }
 
 static int read_member(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                        size_t *got)
 {
-    struct member *member = (struct member *)input;
+    struct npz_member *member = (struct npz_member *)input;
     *got = 0;
-    int code = member->file ? 0 : pick_member_up(member, offset);
+    int code = member->file ? 0 : open_member_at(member, offset);
     if (code == 0)
-        code = read_on(member, buffer, size, got);
+        code = read_open_member(member, buffer, size, got);
     if (code < 0 || *got < size)
-        put_member_down(input);
+        close_member(input);
     return code;
 }
 
 static int scan_member(struct tsm_catalog *catalog, struct archive *archive,
                        const zip_stat_t *entry)
 {
-    struct member *member = tsm_input_new(
-        sizeof(*member), (struct tsm_input){read_member, put_member_down, .size = entry->size});
+    struct npz_member *member = tsm_input_new(
+        sizeof(*member), (struct tsm_input){read_member, close_member, .size = entry->size});
     if (!member)
         return -ENOMEM;
     struct tsm_input *input = &member->input;
     member->archive = archive;
     member->index = entry->index;
     if (entry->comp_method == ZIP_CM_STORE || entry->comp_method == ZIP_CM_DEFLATE)
-        input->bound =
+        input->max_size =
             archive->input->size * (entry->comp_method == ZIP_CM_STORE ? 1 : TSM_DEFLATE_RATIO);
-    const char *label = tsm_catalog_print(catalog, "%s: %s", archive->input->label, entry->name);
-    TSM_TRY(tsm_catalog_adopt(catalog, input, label));
+    const char *label = tsm_catalog_sprintf(catalog, "%s: %s", archive->input->label, entry->name);
+    TSM_TRY(tsm_catalog_adopt_input(catalog, input, label));
     int stem = (int)strlen(entry->name) - (tsm_ends_with(entry->name, ".npy") ? 4 : 0);
-    const char *name = tsm_catalog_print(catalog, "%.*s", stem, entry->name);
+    const char *name = tsm_catalog_sprintf(catalog, "%.*s", stem, entry->name);
     if (!label || !name)
         return -ENOMEM;
 
-    TSM_TRY(tsm_input_peek(input));
+    TSM_TRY(tsm_input_read_head(input));
     if (!tsm_input_starts_with(input, TSM_NPY_MAGIC))
         return tsm_fail(EINVAL, "it is not an .npy file; unzip the archive, and load the files or "
                                 "their folder");
     TSM_TRY(tsm_scan_npy(catalog, input, name));
-    put_member_down(input);
+    close_member(input);
     return 0;
 }
 
@@ -194,16 +195,16 @@ static int scan_members(struct tsm_catalog *catalog, struct archive *archive, zi
     for (uint64_t i = 0; i < count; i++) {
         const char *name = zip_get_name(zip, i, 0);
         if (name && tsm_ends_with(name, "/data.pkl"))
-            return tsm_refuse_checkpoint();
+            return tsm_fail_checkpoint();
     }
     for (uint64_t i = 0; i < count; i++) {
         zip_stat_t entry;
         TSM_TRY(tsm_progress_add(catalog->counter, 0));
         if (zip_stat_index(zip, i, 0, &entry) < 0)
-            return zip_failure(zip_get_error(zip));
-        /* Folders, and the Finder's notes on files, are no data. */
+            return fail_zip(zip_get_error(zip));
+        /* Skip folders, and the metadata that macOS adds to an archive. */
         if (!tsm_ends_with(entry.name, "/") && !tsm_starts_with(entry.name, "__MACOSX/"))
-            TSM_TRY(tsm_blame(entry.name, scan_member(catalog, archive, &entry)));
+            TSM_TRY(tsm_prefix_error(entry.name, scan_member(catalog, archive, &entry)));
     }
     return 0;
 }
@@ -213,9 +214,9 @@ int tsm_scan_npz(struct tsm_catalog *catalog, struct tsm_input *input)
     struct archive *archive = calloc(1, sizeof(*archive));
     TSM_TRY(tsm_catalog_own(catalog, archive, release_archive));
     archive->input = input;
-    struct reader *reader;
+    struct npz_reader *reader;
     TSM_TRY(take_reader(archive, &reader));
-    /* Scanning has one thread, so the members can borrow this reader while it lists them. */
-    tsm_spares_put(&archive->readers, &reader->spare);
+    /* Only one thread scans, so the members can borrow this reader while it is listing them. */
+    tsm_free_list_push(&archive->readers, &reader->node);
     return scan_members(catalog, archive, reader->zip);
 }

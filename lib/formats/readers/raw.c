@@ -1,10 +1,10 @@
-/* Bare elements, which the user describes as DTYPE[:SHAPE]. */
+/* Reads a file of elements with no header, which the user describes as DTYPE[:SHAPE]. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "formats/catalog.h"
 
-/* Takes the names of NumPy and PyTorch too: "float32" is "F32". */
+/* This accepts NumPy's and PyTorch's names too, such as "float32" for "F32". */
 static int parse_dtype(const char *text, size_t length, enum tenshm_dtype *out)
 {
     static const char *const stems[][2] = {
@@ -22,7 +22,7 @@ static int parse_dtype(const char *text, size_t length, enum tenshm_dtype *out)
     return tenshm_dtype_parse(given, out);
 }
 
-/* The open axis gets a length of 1 for now. */
+/* The axis given as -1 gets a length of 1, until tsm_scan_raw() knows the file's size. */
 static bool parse_shape(const char *text, struct tsm_raw *raw)
 {
     struct tenshm_array *array = &raw->array;
@@ -42,7 +42,7 @@ static bool parse_shape(const char *text, struct tsm_raw *raw)
 
 int tsm_raw_parse(const char *text, struct tsm_raw *out)
 {
-    *out = (struct tsm_raw){.array.name = TSM_LONE_ARRAY, .open_axis = -1};
+    *out = (struct tsm_raw){.array.name = TSM_DEFAULT_ARRAY_NAME, .open_axis = -1};
     const char *colon = strchrnul(text, ':');
     TSM_TRY(parse_dtype(text, (size_t)(colon - text), &out->array.dtype));
     if (!parse_shape(*colon ? colon + 1 : "-1", out))
@@ -55,7 +55,7 @@ int tsm_raw_parse(const char *text, struct tsm_raw *out)
 
 int tsm_scan_raw(struct tsm_catalog *catalog, struct tsm_input *input, const struct tsm_raw *raw)
 {
-    /* As U8, the bytes count the elements. */
+    /* The size in bytes of a U8 array of the same shape is the number of elements. */
     struct tenshm_array array = raw->array, counted = raw->array;
     counted.dtype = TENSHM_U8;
     uint64_t elements = tenshm_array_bytes(&counted), bits = tenshm_dtype_bits(array.dtype);

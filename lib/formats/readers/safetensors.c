@@ -1,4 +1,7 @@
-/* safetensors: the length of a JSON header, the header, and the arrays' bytes with no gaps. */
+/*
+ * Reads safetensors. A file has the length of a JSON header, the header, and then the arrays' bytes
+ * with no gaps.
+ */
 #include <inttypes.h>
 
 #include "formats/catalog.h"
@@ -14,7 +17,7 @@ static void release_layout(void *layout)
 
 static int read_header(struct tsm_input *input, struct tsm_layout *layout, uint64_t *data_start)
 {
-    uint64_t size = tsm_little_endian(input->head, sizeof(size));
+    uint64_t size = tsm_read_little_endian(input->head, sizeof(size));
     if (size > TSM_MAX_HEADER)
         return tsm_fail_corrupt("it claims a header of %" PRIu64 " bytes, over the limit of %d",
                                 size, TSM_MAX_HEADER);
@@ -28,7 +31,10 @@ static int read_header(struct tsm_input *input, struct tsm_layout *layout, uint6
     return 0;
 }
 
-/* Python will hand this text to NumPy, so it must describe these very bytes, and no pointers. */
+/*
+ * Python will pass this text to NumPy, so it must match the size of an element, and must not
+ * describe objects, which NumPy would treat as pointers.
+ */
 static int check_numpy_dtype(const struct tenshm_array *array)
 {
     struct tsm_descr descr;
@@ -50,12 +56,12 @@ int tsm_scan_safetensors(struct tsm_catalog *catalog, struct tsm_input *input)
                         "it was saved in format %.20s, and this tenshm reads format " //
                         TSM_FORMAT_VERSION "; upgrade tenshm",
                         version);
-    TSM_TRY(tsm_input_expect(input, start, layout->data_size));
+    TSM_TRY(tsm_input_expect_data(input, start, layout->data_size));
 
     for (size_t i = 0; i < layout->count; i++) {
         const struct tenshm_array *array = &layout->arrays[i];
         if (array->numpy_dtype)
-            TSM_TRY(tsm_blame(array->name, check_numpy_dtype(array)));
+            TSM_TRY(tsm_prefix_error(array->name, check_numpy_dtype(array)));
         struct tsm_input_range data = {input, start + layout->places[i].data};
         struct tsm_input_range offsets = {input, start + layout->places[i].offsets};
         TSM_TRY(tsm_catalog_add(catalog, array, data, &offsets));

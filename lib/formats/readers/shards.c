@@ -1,4 +1,4 @@
-/* A sharded model's index: JSON whose "weight_map" gives the safetensors file of each tensor. */
+/* Reads a sharded model's index: JSON whose "weight_map" names the file that has each tensor. */
 #include <jansson.h>
 
 #include "data/layout/json.h"
@@ -10,7 +10,7 @@ struct cursor {
     int code;
 };
 
-static size_t feed_json(void *buffer, size_t size, void *context)
+static size_t read_json_bytes(void *buffer, size_t size, void *context)
 {
     struct cursor *cursor = context;
     size_t got = 0;
@@ -30,14 +30,14 @@ static bool stays_in_folder(const char *file)
     return file && *file && *file != '/' && !tsm_starts_with(file, "../") && !strstr(file, "/../");
 }
 
-/* Strike the shard's tensors off `unseen`, which is the weight map. */
+/* Scan one shard, and remove its tensors from `unseen`, which starts as the whole weight map. */
 static int scan_shard(struct tsm_catalog *catalog, const char *index_path, const char *file,
                       json_t *unseen)
 {
     const char *slash = strrchr(index_path, '/');
     const char *path =
-        slash ? tsm_catalog_print(catalog, "%.*s/%s", (int)(slash - index_path), index_path, file)
-              : tsm_catalog_print(catalog, "./%s", file);
+        slash ? tsm_catalog_sprintf(catalog, "%.*s/%s", (int)(slash - index_path), index_path, file)
+              : tsm_catalog_sprintf(catalog, "./%s", file);
     if (!path)
         return -ENOMEM;
     size_t first = catalog->arrays.count;
@@ -73,7 +73,7 @@ int tsm_scan_shards(struct tsm_catalog *catalog, struct tsm_input *index, const 
 {
     struct cursor cursor = {index};
     json_error_t error;
-    json_auto_t *document = json_load_callback(feed_json, &cursor, 0, &error);
+    json_auto_t *document = json_load_callback(read_json_bytes, &cursor, 0, &error);
     TSM_TRY(cursor.code);
     if (!document)
         return tsm_fail(EINVAL,

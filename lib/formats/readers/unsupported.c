@@ -1,4 +1,4 @@
-/* What people try to load that is not ours to read, and where to send them. */
+/* Recognises common files that tenshm does not read, and tells the user what to do with them. */
 #include "formats/catalog.h"
 
 #define VIA_PYTHON(reader)                                                                         \
@@ -13,7 +13,7 @@
 #define TEXT "text, such as CSV" VIA_PYTHON("pandas or numpy.loadtxt()")
 
 static const struct {
-    const char *magic, *verdict;
+    const char *magic, *description;
     size_t offset;
 } signatures[] = {
     {"version https://git-lfs", "a Git LFS pointer, not the data; run `git lfs pull`"},
@@ -54,12 +54,12 @@ static bool is_text(const unsigned char *bytes, size_t size)
     return true;
 }
 
-int tsm_refuse_checkpoint(void)
+int tsm_fail_checkpoint(void)
 {
     return tsm_fail(EINVAL, "it is " CHECKPOINT);
 }
 
-int tsm_refuse(struct tsm_input *input)
+int tsm_fail_unsupported(struct tsm_input *input)
 {
     unsigned char start[512] = {0};
     size_t size;
@@ -69,7 +69,7 @@ int tsm_refuse(struct tsm_input *input)
     for (size_t i = 0; i < TSM_COUNT(signatures); i++) {
         const char *magic = signatures[i].magic;
         if (memcmp(start + signatures[i].offset, magic, strlen(magic)) == 0)
-            return tsm_fail(EINVAL, "it is %s", signatures[i].verdict);
+            return tsm_fail(EINVAL, "it is %s", signatures[i].description);
     }
     if (is_text(start, size))
         return tsm_fail(EINVAL, "it is " TEXT);

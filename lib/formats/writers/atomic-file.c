@@ -13,28 +13,32 @@
 #include "core/fault.h"
 #include "core/util.h"
 
-/* Creates the file under a temporary name, or links it there if it is open. False sets errno. */
-static bool take_name(struct tsm_output *output, const char *name)
+/*
+ * Link the open file to `name`, or create it there if it is not open yet. Returns false and sets
+ * errno on failure.
+ */
+static bool set_temporary_name(struct tsm_atomic_file *file, const char *name)
 {
     char self[40];
-    snprintf(self, sizeof(self), "/proc/thread-self/fd/%d", output->fd);
-    if (output->fd >= 0
+    snprintf(self, sizeof(self), "/proc/thread-self/fd/%d", file->fd);
+    if (file->fd >= 0
             ? linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW) < 0
-            : (output->fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE)) < 0)
+            : (file->fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE)) < 0)
         return false;
-    stpcpy(output->temporary, name);
+    stpcpy(file->temporary, name);
     return true;
 }
 
-static int take_random_name(struct tsm_output *output)
+static int set_random_name(struct tsm_atomic_file *file)
 {
     uint64_t unique;
-    char name[sizeof(output->temporary)];
+    char name[sizeof(file->temporary)];
     if (getentropy(&unique, sizeof(unique)) < 0)
         return tsm_fail_errno("cannot draw a temporary name");
-    snprintf(name, sizeof(name), "%s/.tenshm-%016" PRIx64, output->folder, unique);
-    return take_name(output, name) ? 0
-                                   : tsm_fail_errno("cannot create a file in %s", output->folder);
+    snprintf(name, sizeof(name), "%s/.tenshm-%016" PRIx64, file->folder, unique);
+    return set_temporary_name(file, name)
+               ? 0
+               : tsm_fail_errno("cannot create a file in %s", file->folder);
 }
 
 static void remove_if_abandoned(const char *name)
@@ -47,21 +51,23 @@ static void remove_if_abandoned(const char *name)
 }
 
 /*
- * Only rename() replaces a file, so a finished one needs another name for an instant. If every save
- * in a folder uses the same, under a lock, each removes what a kill in that instant left.
+ * Only rename() can replace a file, so the finished file needs a temporary name for an instant. A
+ * process that is killed in that instant leaves the name behind. All saves in a folder therefore
+ * use the same name and lock their file, and each save removes a leftover that nobody has locked.
+ * If the name is in use, a random one serves instead.
  */
-static int take_passing_name(struct tsm_output *output)
+static int set_shared_name(struct tsm_atomic_file *file)
 {
-    char name[sizeof(output->temporary)];
-    snprintf(name, sizeof(name), "%s/.tenshm-saving", output->folder);
+    char name[sizeof(file->temporary)];
+    snprintf(name, sizeof(name), "%s/.tenshm-saving", file->folder);
     remove_if_abandoned(name);
-    bool taken = flock(output->fd, LOCK_EX | LOCK_NB) == 0 && take_name(output, name);
-    return taken ? 0 : take_random_name(output);
+    bool named = flock(file->fd, LOCK_EX | LOCK_NB) == 0 && set_temporary_name(file, name);
+    return named ? 0 : set_random_name(file);
 }
 
-int tsm_output_open(struct tsm_output *output, const char *path)
+int tsm_atomic_file_open(struct tsm_atomic_file *file, const char *path)
 {
-    *output = (struct tsm_output){.fd = -1};
+    *file = (struct tsm_atomic_file){.fd = -1};
     struct stat old;
     bool exists = stat(path, &old) == 0;
     if (exists && !S_ISREG(old.st_mode))
@@ -70,49 +76,50 @@ int tsm_output_open(struct tsm_output *output, const char *path)
         return tsm_fail(
             EINVAL,
             "it is a symbolic link that leads to no file; remove it, or choose another path");
-    /* rename() asks only the folder. */
+    /* rename() checks only the folder's permissions, so the file's are checked here. */
     if (exists && faccessat(AT_FDCWD, path, W_OK, AT_EACCESS) < 0 && errno == EACCES)
         return tsm_fail(EACCES, "it is read-only; make it writable, or choose another path");
     if (strlen(path) >= PATH_MAX)
         return tsm_fail(ENAMETOOLONG, "the path is too long; choose a shorter one");
     /* A symbolic link stays, and the file that it leads to is replaced. */
-    if (!exists || !realpath(path, output->path))
-        stpcpy(output->path, path);
+    if (!exists || !realpath(path, file->path))
+        stpcpy(file->path, path);
     char copy[PATH_MAX];
-    stpcpy(copy, output->path);
-    stpcpy(output->folder, dirname(copy));
+    stpcpy(copy, file->path);
+    stpcpy(file->folder, dirname(copy));
 
-    output->fd = open(output->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, DEFFILEMODE);
-    if (output->fd < 0) /* NFS and FUSE have no O_TMPFILE. */
-        TSM_TRY(take_random_name(output));
-    if (exists && fchmod(output->fd, old.st_mode & ACCESSPERMS) < 0 && errno != EPERM)
+    file->fd = open(file->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, DEFFILEMODE);
+    if (file->fd < 0) /* NFS and FUSE have no O_TMPFILE. */
+        TSM_TRY(set_random_name(file));
+    if (exists && fchmod(file->fd, old.st_mode & ACCESSPERMS) < 0 && errno != EPERM)
         return tsm_fail_errno("cannot keep its permissions");
     return 0;
 }
 
-int tsm_output_commit(struct tsm_output *output)
+int tsm_atomic_file_commit(struct tsm_atomic_file *file)
 {
     tsm_fault_point("save-written");
-    if (fsync(output->fd) < 0)
+    if (fsync(file->fd) < 0)
         return tsm_fail_errno("cannot write it to disk");
-    if (!output->temporary[0])
-        TSM_TRY(take_passing_name(output));
-    if (rename(output->temporary, output->path) < 0)
+    if (!file->temporary[0])
+        TSM_TRY(set_shared_name(file));
+    if (rename(file->temporary, file->path) < 0)
         return tsm_fail_errno("cannot replace it");
-    output->temporary[0] = '\0';
-    flock(output->fd, LOCK_UN); /* A child forked meanwhile would keep it. */
+    file->temporary[0] = '\0';
+    /* Unlock explicitly, because a child forked meanwhile would keep the lock. */
+    flock(file->fd, LOCK_UN);
     /* Some filesystems cannot flush a folder. A crash then leaves the old file, whole. */
-    TSM_AUTO_CLOSE int folder = open(output->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    TSM_AUTO_CLOSE int folder = open(file->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder >= 0)
         fsync(folder);
     return 0;
 }
 
-void tsm_output_close(struct tsm_output *output)
+void tsm_atomic_file_close(struct tsm_atomic_file *file)
 {
-    if (output->temporary[0])
-        unlink(output->temporary);
-    tsm_close_fd(&output->fd);
+    if (file->temporary[0])
+        unlink(file->temporary);
+    tsm_close_fd(&file->fd);
 }
 
 static bool is_too_large(int fd, size_t size, off_t offset)

@@ -1,26 +1,29 @@
-/* Writing files. */
+/* Replaces a file atomically, so that a failed or killed save leaves the old file whole. */
 #pragma once
 
 #include <limits.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* A file that replaces another all at once. Until then it has no name, where Linux allows. */
-struct tsm_output {
+/* The new file has no name until it is committed, if the filesystem supports O_TMPFILE. */
+struct tsm_atomic_file {
     int fd;
     char path[PATH_MAX];
     char folder[PATH_MAX];
-    char temporary[PATH_MAX + 32]; /* Its name for now, or "". */
+    char temporary[PATH_MAX + 32]; /* Its temporary name, or "" if it has none. */
 };
 
-/* tsm_output_close() follows, whether or not this fails. */
-int tsm_output_open(struct tsm_output *output, const char *path);
+/* Call tsm_atomic_file_close() afterwards, even if this fails. */
+int tsm_atomic_file_open(struct tsm_atomic_file *file, const char *path);
 
-/* Flush it to disk, and give it its name. */
-int tsm_output_commit(struct tsm_output *output);
+/* Flush the new file to disk, and rename it to its final path. */
+int tsm_atomic_file_commit(struct tsm_atomic_file *file);
 
-/* Without a commit, this leaves no trace of it. */
-void tsm_output_close(struct tsm_output *output);
+/* Close the new file, and remove it if it was not committed. */
+void tsm_atomic_file_close(struct tsm_atomic_file *file);
 
-/* Write all of `size` at `offset`, or at the file's position if that is negative. Sets errno. */
+/*
+ * Write all `size` bytes at `offset`, or at the file's position if `offset` is negative. Returns
+ * false and sets errno on failure. Going past RLIMIT_FSIZE gives EFBIG, and not SIGXFSZ.
+ */
 bool tsm_write_all(int fd, const void *bytes, size_t size, off_t offset);

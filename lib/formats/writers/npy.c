@@ -1,4 +1,4 @@
-/* One array as an .npy file, of the oldest version that can hold its header. */
+/* Saves one array as an .npy file, in the oldest version of the format that can hold its header. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -10,7 +10,7 @@
 
 enum { DATA_ALIGNMENT = 64, CHUNK = 8 << 20 };
 
-static int describe(const struct tenshm_array *array, char **out)
+static int format_header(const struct tenshm_array *array, char **out)
 {
     const char *code = tsm_npy_code(array->dtype);
     if (array->ragged)
@@ -70,32 +70,32 @@ static int write_npy(int fd, const char *text, const struct tenshm_array *array)
     if (!chunk)
         return tsm_fail_memory();
     for (uint64_t done = 0; done < size; done += CHUNK) {
-        size_t share = tsm_min(CHUNK, size - done);
-        TSM_TRY(tenshm_copy(chunk, TENSHM_HOST, (char *)array->data + done, array->device, share,
+        size_t length = tsm_min(CHUNK, size - done);
+        TSM_TRY(tenshm_copy(chunk, TENSHM_HOST, (char *)array->data + done, array->device, length,
                             NULL));
-        TSM_TRY(write_bytes(fd, chunk, share));
+        TSM_TRY(write_bytes(fd, chunk, length));
     }
     return 0;
 }
 
 static int replace_file(const char *path, const char *text, const struct tenshm_array *array)
 {
-    TSM_CLEANUP(tsm_output_close) struct tsm_output output;
-    TSM_TRY(tsm_output_open(&output, path));
+    TSM_CLEANUP(tsm_atomic_file_close) struct tsm_atomic_file output;
+    TSM_TRY(tsm_atomic_file_open(&output, path));
     TSM_TRY(write_npy(output.fd, text, array));
-    return tsm_output_commit(&output);
+    return tsm_atomic_file_commit(&output);
 }
 
 int tsm_save_array(const struct tenshm_array *array, const char *path)
 {
     struct tenshm_array named = *array;
-    named.name = array->name ? array->name : TSM_LONE_ARRAY;
+    named.name = array->name ? array->name : TSM_DEFAULT_ARRAY_NAME;
     TSM_TRY(tsm_layout_check_array(&named));
     if (!array->data && tenshm_array_bytes(array) > 0)
         return tsm_fail(EINVAL, "the array has no data; open or map its dataset in full");
     TSM_AUTO_FREE char *text = NULL;
-    TSM_TRY(describe(array, &text));
+    TSM_TRY(format_header(array, &text));
     if (strcmp(path, "-") == 0)
-        return tsm_blame("standard output", write_npy(STDOUT_FILENO, text, array));
-    return tsm_blame(path, replace_file(path, text, array));
+        return tsm_prefix_error("standard output", write_npy(STDOUT_FILENO, text, array));
+    return tsm_prefix_error(path, replace_file(path, text, array));
 }
