@@ -1,4 +1,4 @@
-/* The arithmetic of training, as PyTorch defines it, for host and device code alike. */
+/* The arithmetic of training, as PyTorch defines it. Both the CPU and the GPU code use it. */
 #pragma once
 
 #include "engines/dense/activation.h"
@@ -6,7 +6,7 @@
 
 /* ---- Random numbers ------------------------------------------------------------------------ */
 
-/* Number `index` of the SplitMix64 stream `key`. */
+/* Returns number `index` of the SplitMix64 random stream whose seed is `key`. */
 TSM_ANYWHERE uint64_t tsm_splitmix(uint64_t key, uint64_t index)
 {
     uint64_t x = key + (index + 1) * 0x9e3779b97f4a7c15;
@@ -16,8 +16,9 @@ TSM_ANYWHERE uint64_t tsm_splitmix(uint64_t key, uint64_t index)
 }
 
 /*
- * The row at `position` in an epoch's order of `rows`. The order is a Feistel network, applied
- * until it lands on a row, so it takes no memory and any thread can read any part of it.
+ * Returns the row at `position` in an epoch's random permutation of `rows` rows. The permutation is
+ * a Feistel network, which is applied repeatedly until its result is a valid row. It needs no
+ * memory, and any thread can compute any part of it.
  */
 TSM_ANYWHERE uint64_t tsm_shuffled_row(uint64_t seed, uint64_t epoch, uint64_t position,
                                        uint64_t rows)
@@ -41,7 +42,10 @@ TSM_ANYWHERE uint64_t tsm_shuffled_row(uint64_t seed, uint64_t epoch, uint64_t p
 
 /* ---- Activations --------------------------------------------------------------------------- */
 
-/* Loop over `statement` with the activation as `known`: a constant, in the commonest case. */
+/*
+ * Run `statement` for each `i` below `count`, with the activation in the variable `known`. For
+ * ReLU, the commonest one, `known` is a constant, so the compiler can specialise the loop.
+ */
 /* NOLINTBEGIN(bugprone-macro-parentheses): one argument is a name, and one a statement. */
 #define TSM_WITH_ACTIVATION(activation, i, count, statement)                                       \
     do {                                                                                           \
@@ -54,25 +58,31 @@ TSM_ANYWHERE uint64_t tsm_shuffled_row(uint64_t seed, uint64_t epoch, uint64_t p
     } while (0)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Most slopes follow from the activation's result. For the others, its argument is kept. */
+/*
+ * The derivative of most activations can be computed from their output. For the others, the forward
+ * pass must save their input.
+ */
 TSM_ANYWHERE bool tsm_derivative_needs_input(int activation)
 {
     return activation == TSM_GELU;
 }
 
-/* The gradient before an activation, from the one after it and the value that was kept. */
-TSM_ANYWHERE float tsm_activation_backward(int activation, float kept, float gradient)
+/*
+ * Returns the gradient at an activation's input, given the gradient at its output. `saved` is the
+ * activation's output, or its input if tsm_derivative_needs_input() says so.
+ */
+TSM_ANYWHERE float tsm_activation_backward(int activation, float saved, float gradient)
 {
     switch (activation) {
     case TSM_RELU:
-        return kept <= 0 ? 0 : gradient;
+        return saved <= 0 ? 0 : gradient;
     case TSM_TANH:
-        return gradient * (1 - kept * kept);
+        return gradient * (1 - saved * saved);
     case TSM_SIGMOID:
-        return gradient * (1 - kept) * kept;
+        return gradient * (1 - saved) * saved;
     case TSM_GELU:
-        return gradient * (0.5F * (1 + erff(kept * 0.70710678F)) +
-                           kept * 0.39894228F * expf(-0.5F * kept * kept));
+        return gradient * (0.5F * (1 + erff(saved * 0.70710678F)) +
+                           saved * 0.39894228F * expf(-0.5F * saved * saved));
     default:
         return gradient;
     }
@@ -80,7 +90,10 @@ TSM_ANYWHERE float tsm_activation_backward(int activation, float kept, float gra
 
 /* ---- Losses -------------------------------------------------------------------------------- */
 
-/* On a GPU a warp shares a row, and each of its threads takes every 32nd column. */
+/*
+ * On a GPU a warp shares a row: each thread takes every 32nd column, and TSM_WARP_REDUCE then
+ * combines the threads' values. On the CPU one thread takes the whole row.
+ */
 #ifdef __CUDACC__
 #define TSM_EACH_COLUMN(i, count) for (uint32_t i = threadIdx.x % 32; i < (count); i += 32)
 #define TSM_WARP_REDUCE(value, expression)                                                         \
@@ -93,7 +106,7 @@ TSM_ANYWHERE float tsm_activation_backward(int activation, float kept, float gra
 #define TSM_WARP_REDUCE(value, expression)
 #endif
 
-/* Sums over rows. */
+/* The loss and the number of correct predictions, each summed over rows. */
 struct tsm_score_sum {
     double loss, correct;
 };
@@ -104,7 +117,10 @@ TSM_ANYWHERE void tsm_score_sum_add(struct tsm_score_sum *total, struct tsm_scor
     total->correct += more.correct;
 }
 
-/* One row of the last layer. `delta` gets the gradient of the batch's mean loss. */
+/*
+ * One row of the last layer. On entry, `delta` holds the activation's input if the derivative needs
+ * that. Scoring overwrites it with the gradient of the batch's mean loss at that input.
+ */
 struct tsm_output_row {
     const float *output, *label;
     float *delta;
@@ -114,9 +130,9 @@ struct tsm_output_row {
 
 TSM_ANYWHERE void tsm_set_delta(const struct tsm_output_row *row, uint32_t i, float gradient)
 {
-    float kept = tsm_derivative_needs_input(row->activation) ? row->delta[i] : row->output[i];
+    float saved = tsm_derivative_needs_input(row->activation) ? row->delta[i] : row->output[i];
     row->delta[i] =
-        tsm_activation_backward(row->activation, kept, gradient / (float)row->batch_rows);
+        tsm_activation_backward(row->activation, saved, gradient / (float)row->batch_rows);
 }
 
 TSM_ANYWHERE struct tsm_score_sum tsm_squared_error(const struct tsm_output_row *row)
@@ -132,24 +148,29 @@ TSM_ANYWHERE struct tsm_score_sum tsm_squared_error(const struct tsm_output_row 
     return score_sum;
 }
 
-/* The label is compared and never used as an index, since a writable dataset can change. */
+/*
+ * The label is only compared, and never used as an index, because another process can change a
+ * writable dataset after its labels were checked.
+ */
 TSM_ANYWHERE struct tsm_score_sum tsm_cross_entropy(const struct tsm_output_row *row)
 {
-    float label = *row->label, top = -INFINITY, guess = INFINITY, sum = 0, chosen = 0;
+    float label = *row->label, max_logit = -INFINITY, predicted = INFINITY, sum = 0,
+          label_logit = 0;
     TSM_EACH_COLUMN (i, row->width)
-        top = fmaxf(top, row->output[i]);
-    TSM_WARP_REDUCE(top, fmaxf(top, other))
+        max_logit = fmaxf(max_logit, row->output[i]);
+    TSM_WARP_REDUCE(max_logit, fmaxf(max_logit, other))
     TSM_EACH_COLUMN (i, row->width) {
-        sum += expf(row->output[i] - top);
-        guess = row->output[i] == top ? fminf(guess, (float)i) : guess;
-        chosen = (float)i == label ? row->output[i] - top : chosen;
+        sum += expf(row->output[i] - max_logit);
+        predicted = row->output[i] == max_logit ? fminf(predicted, (float)i) : predicted;
+        label_logit = (float)i == label ? row->output[i] - max_logit : label_logit;
     }
     TSM_WARP_REDUCE(sum, sum + other)
-    TSM_WARP_REDUCE(guess, fminf(guess, other))
-    TSM_WARP_REDUCE(chosen, chosen + other)
+    TSM_WARP_REDUCE(predicted, fminf(predicted, other))
+    TSM_WARP_REDUCE(label_logit, label_logit + other)
     TSM_EACH_COLUMN (i, row->width)
-        tsm_set_delta(row, i, expf(row->output[i] - top) / sum - ((float)i == label ? 1.0F : 0.0F));
-    struct tsm_score_sum score_sum = {logf(sum) - chosen, guess == label ? 1.0 : 0.0};
+        tsm_set_delta(row, i,
+                      expf(row->output[i] - max_logit) / sum - ((float)i == label ? 1.0F : 0.0F));
+    struct tsm_score_sum score_sum = {logf(sum) - label_logit, predicted == label ? 1.0 : 0.0};
     return score_sum;
 }
 
@@ -164,18 +185,19 @@ TSM_ANYWHERE struct tsm_score_sum tsm_score_row(int loss, const struct tsm_outpu
 #define TSM_BETA2 0.999
 #define TSM_EPSILON 1e-8F
 
-/* What sets one trial apart from another of its shape. */
+/* These are all that differ between two trials of the same network. */
 struct tsm_hyperparameters {
     uint64_t seed;
     double learning_rate, weight_decay, momentum;
 };
 
-/* A recipe's coefficients for one step. */
+/* The numbers that the optimiser uses in one step, derived from a trial's hyperparameters. */
 struct tsm_coefficients {
     float rate;
-    float inertia; /* SGD's momentum, or what corrects the bias of Adam's root mean square. */
-    float penalty; /* Weight decay that joins the gradient. */
-    float shrink;  /* Weight decay that does not. */
+    /* For SGD, the momentum. For Adam, the bias correction of the root mean square. */
+    float momentum_or_correction;
+    float l2_decay;     /* The weight decay that SGD and Adam add to the gradient. */
+    float decay_factor; /* AdamW multiplies each weight by this instead. */
 };
 
 /* Steps count from 1. */
@@ -189,16 +211,19 @@ tsm_coefficients_at(int optimizer, const struct tsm_hyperparameters *hyperparame
         return coefficients;
     coefficients.rate =
         (float)(hyperparameters->learning_rate / (1 - pow(TSM_BETA1, (double)step)));
-    coefficients.inertia = (float)(1 / sqrt(1 - pow(TSM_BETA2, (double)step)));
+    coefficients.momentum_or_correction = (float)(1 / sqrt(1 - pow(TSM_BETA2, (double)step)));
     if (optimizer == TENSHM_ADAMW) {
-        coefficients.penalty = 0;
-        coefficients.shrink =
+        coefficients.l2_decay = 0;
+        coefficients.decay_factor =
             (float)(1 - hyperparameters->learning_rate * hyperparameters->weight_decay);
     }
     return coefficients;
 }
 
-/* An idle weight's moments decay into denormal numbers, which many CPUs take 100 cycles over. */
+/*
+ * The moments of a weight that gets no gradient decay into denormal numbers, on which many CPUs
+ * take 100 cycles for each operation. So the CPU rounds tiny moments to zero.
+ */
 TSM_ANYWHERE float tsm_flush_denormal(float moment)
 {
 #ifdef __CUDACC__
@@ -208,7 +233,10 @@ TSM_ANYWHERE float tsm_flush_denormal(float moment)
 #endif
 }
 
-/* A GPU's exact root and quotient would double an update's work; these are good to 2 ulp. */
+/*
+ * On a GPU, an exact square root and division would double the work of an update. The approximate
+ * instructions are accurate to 2 ulp.
+ */
 TSM_ANYWHERE float tsm_adam_direction(float mean, float square, float correction)
 {
 #ifdef __CUDA_ARCH__
@@ -224,18 +252,19 @@ TSM_ANYWHERE float tsm_adam_direction(float mean, float square, float correction
 TSM_ANYWHERE void tsm_sgd(struct tsm_coefficients coefficients, float gradient, float *weight,
                           float *velocity)
 {
-    *velocity = tsm_flush_denormal(coefficients.inertia * *velocity +
-                                   (gradient + coefficients.penalty * *weight));
+    *velocity = tsm_flush_denormal(coefficients.momentum_or_correction * *velocity +
+                                   (gradient + coefficients.l2_decay * *weight));
     *weight -= coefficients.rate * *velocity;
 }
 
 TSM_ANYWHERE void tsm_adam(struct tsm_coefficients coefficients, float gradient, float *weight,
                            float *mean, float *square)
 {
-    gradient += coefficients.penalty * *weight;
+    gradient += coefficients.l2_decay * *weight;
     *mean = tsm_flush_denormal(*mean + (float)(1 - TSM_BETA1) * (gradient - *mean));
     *square = tsm_flush_denormal((float)TSM_BETA2 * *square +
                                  (float)(1 - TSM_BETA2) * gradient * gradient);
-    *weight = *weight * coefficients.shrink -
-              coefficients.rate * tsm_adam_direction(*mean, *square, coefficients.inertia);
+    *weight =
+        *weight * coefficients.decay_factor -
+        coefficients.rate * tsm_adam_direction(*mean, *square, coefficients.momentum_or_correction);
 }

@@ -1,4 +1,4 @@
-/* The data to train and test on: checking it, and putting it where the device can read it. */
+/* Checks the training and test data, and puts it where the device can read it. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,8 +7,8 @@
 
 enum { LABELS_AT_ONCE = 1 << 16 };
 
-static int read_column(struct tenshm_dataset *dataset, const char *name,
-                       const struct tenshm_array **array_out, struct tsm_example_array *out)
+static int read_example_array(struct tenshm_dataset *dataset, const char *name,
+                              const struct tenshm_array **array_out, struct tsm_example_array *out)
 {
     const struct tenshm_array *array = *array_out = tenshm_dataset_array(dataset, name);
     if (!array)
@@ -60,8 +60,8 @@ static int count_classes(struct tsm_split *split)
 static int read_arrays(struct tsm_split *split, const struct tenshm_train_options *options)
 {
     struct tsm_examples *examples = &split->examples;
-    TSM_TRY(read_column(split->dataset, options->input, &split->inputs, &examples->inputs));
-    TSM_TRY(read_column(split->dataset, options->labels, &split->labels, &examples->labels));
+    TSM_TRY(read_example_array(split->dataset, options->input, &split->inputs, &examples->inputs));
+    TSM_TRY(read_example_array(split->dataset, options->labels, &split->labels, &examples->labels));
     if (!split->inputs->data)
         return tsm_fail(EINVAL, "its GPU memory is not mapped; open it with tenshm_dataset_open()");
     examples->rows = split->inputs->shape[0];
@@ -106,7 +106,10 @@ static uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size)
     return tsm_splitmix(hash, size);
 }
 
-/* Trainers in other processes find the same copy by its name. */
+/*
+ * The copy is named by a hash of the dataset, the GPU and the two arrays' names, so that trainers
+ * in other processes find it and share it.
+ */
 static int copy_to_gpu(struct tsm_split *split, int device)
 {
     const struct tsm_cuda *cuda;
@@ -123,7 +126,8 @@ static int copy_to_gpu(struct tsm_split *split, int device)
                                &split->copy);
 }
 
-static int locate(const struct tsm_split *split, int device, const char *name, const char **out)
+static int find_device_address(const struct tsm_split *split, int device, const char *name,
+                               const char **out)
 {
     struct tenshm_dataset *dataset = split->copy ? split->copy : split->dataset;
     const struct tenshm_array *array = tenshm_dataset_array(dataset, name);
@@ -141,6 +145,6 @@ int tsm_split_place(struct tsm_split *split, int device, bool stream, double inp
             return code;
     }
     split->examples.inputs.scale = input_scale;
-    TSM_TRY(locate(split, device, split->inputs->name, &split->examples.inputs.data));
-    return locate(split, device, split->labels->name, &split->examples.labels.data);
+    TSM_TRY(find_device_address(split, device, split->inputs->name, &split->examples.inputs.data));
+    return find_device_address(split, device, split->labels->name, &split->examples.labels.data);
 }

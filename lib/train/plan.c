@@ -1,4 +1,7 @@
-/* From the options to a plan: the models' shapes, and a trial for each combination. */
+/*
+ * Checks the options and turns them into a plan: the layout of each network, and a trial for each
+ * combination of hidden widths, learning rate, weight decay and seed.
+ */
 #include <inttypes.h>
 #include <string.h>
 
@@ -35,7 +38,7 @@ static int check_options(const struct tenshm_train_options *options)
     return check_rates("a learning rate", options->learning_rates, options->learning_rate_count);
 }
 
-/* The model's outputs, once its ends are known to fit the data. */
+/* Check that the model's first and last layers fit the data, and give its number of outputs. */
 static int count_outputs(const struct tenshm_trainer *trainer,
                          const struct tenshm_train_options *options, const struct tsm_model *init,
                          uint32_t *out)
@@ -81,27 +84,27 @@ static int check_hidden(const struct tenshm_hidden *hidden)
     return 0;
 }
 
-static int read_frame(const struct tenshm_trainer *trainer,
-                      const struct tenshm_train_options *options, const struct tsm_model *init,
-                      struct tsm_frame *frame)
+static int read_common_shape(const struct tenshm_trainer *trainer,
+                             const struct tenshm_train_options *options,
+                             const struct tsm_model *init, struct tsm_common_shape *common)
 {
-    frame->inputs = trainer->train.examples.inputs.width;
-    TSM_TRY(count_outputs(trainer, options, init, &frame->outputs));
+    common->inputs = trainer->train.examples.inputs.width;
+    TSM_TRY(count_outputs(trainer, options, init, &common->outputs));
     if (init->count) {
-        frame->between = init->layers->activation;
-        frame->last = init->layers[init->count - 1].activation;
-        frame->input_scale = init->input_scale;
+        common->hidden_activation = init->layers->activation;
+        common->output_activation = init->layers[init->count - 1].activation;
+        common->input_scale = init->input_scale;
         return 0;
     }
-    frame->input_scale = options->input_scale != 0 ? options->input_scale : 1;
-    if (!isfinite(frame->input_scale))
+    common->input_scale = options->input_scale != 0 ? options->input_scale : 1;
+    if (!isfinite(common->input_scale))
         return tsm_fail(EINVAL, "the input scale must be a finite number, such as 1/255");
-    TSM_TRY(
-        tsm_activation_parse(options->activation ? options->activation : "relu", &frame->between));
-    return tsm_activation_parse(options->output_activation, &frame->last);
+    TSM_TRY(tsm_activation_parse(options->activation ? options->activation : "relu",
+                                 &common->hidden_activation));
+    return tsm_activation_parse(options->output_activation, &common->output_activation);
 }
 
-static int lay_out_network(struct tsm_network *network, const struct tsm_frame *frame,
+static int lay_out_network(struct tsm_network *network, const struct tsm_common_shape *common,
                            const struct tenshm_hidden *hidden)
 {
     TSM_TRY(check_hidden(hidden));
@@ -110,9 +113,10 @@ static int lay_out_network(struct tsm_network *network, const struct tsm_frame *
         return tsm_fail_memory();
     for (size_t i = 0; i < network->depth; i++) {
         struct tsm_train_layer *layer = &network->layers[i];
-        layer->inputs = i ? layer[-1].outputs : frame->inputs;
-        layer->outputs = i < hidden->count ? (uint32_t)hidden->widths[i] : frame->outputs;
-        layer->activation = i < hidden->count ? frame->between : frame->last;
+        layer->inputs = i ? layer[-1].outputs : common->inputs;
+        layer->outputs = i < hidden->count ? (uint32_t)hidden->widths[i] : common->outputs;
+        layer->activation =
+            i < hidden->count ? common->hidden_activation : common->output_activation;
         layer->weight = network->plane;
         layer->bias = layer->weight + (uint64_t)layer->outputs * tsm_pitch(layer->inputs);
         network->plane = tsm_round_up(layer->bias + layer->outputs, PLANE_ALIGNMENT);
@@ -143,7 +147,10 @@ static int shape_from_init(const struct tenshm_train_options *options, const str
     return 0;
 }
 
-/* The snapshot holds every trial on the host, so this also keeps sizes far from overflow. */
+/*
+ * The snapshot keeps every trial on the host, so the trials must fit into its memory even if they
+ * train on a GPU. This limit also keeps all sizes far from overflow.
+ */
 static int check_size(const struct tsm_train_plan *plan)
 {
     double bytes = 0, memory = (double)sysconf(_SC_PHYS_PAGES) * (double)tsm_page_size();
@@ -163,7 +170,7 @@ static size_t at_least_one(size_t count)
     return tsm_max(tsm_min(count, TENSHM_MAX_TRIALS + 1), 1);
 }
 
-uint64_t tsm_sweep_size(const struct tenshm_train_options *options)
+uint64_t tsm_plan_count_trials(const struct tenshm_train_options *options)
 {
     return (uint64_t)at_least_one(options->hidden_count) *
            at_least_one(options->learning_rate_count) * at_least_one(options->weight_decay_count) *
@@ -216,10 +223,10 @@ static int list_trials(struct tenshm_trainer *trainer, const struct tenshm_train
 }
 
 static int make_networks(struct tsm_train_plan *plan, const struct tenshm_train_options *options,
-                         const struct tsm_frame *frame, const struct tenshm_hidden *shapes)
+                         const struct tsm_common_shape *common, const struct tenshm_hidden *shapes)
 {
     size_t networks = at_least_one(options->hidden_count);
-    uint64_t each = tsm_sweep_size(options) / networks;
+    uint64_t each = tsm_plan_count_trials(options) / networks;
     if (networks * each > TENSHM_MAX_TRIALS)
         return tsm_fail(EINVAL, "the lists make more than %d trials; split the sweep",
                         TENSHM_MAX_TRIALS);
@@ -229,13 +236,13 @@ static int make_networks(struct tsm_train_plan *plan, const struct tenshm_train_
         plan->networks[plan->network_count++] =
             (struct tsm_network){.first_trial = plan->trials, .trials = each};
         plan->trials += each;
-        TSM_TRY(lay_out_network(&plan->networks[i], frame, &shapes[i]));
+        TSM_TRY(lay_out_network(&plan->networks[i], common, &shapes[i]));
     }
     return check_size(plan);
 }
 
-int tsm_sweep_plan(struct tenshm_trainer *trainer, const struct tenshm_train_options *options,
-                   const struct tsm_model *init)
+int tsm_plan_create(struct tenshm_trainer *trainer, const struct tenshm_train_options *options,
+                    const struct tsm_model *init)
 {
     TSM_TRY(check_options(options));
     const struct tsm_examples *examples = &trainer->train.examples;
@@ -250,18 +257,18 @@ int tsm_sweep_plan(struct tenshm_trainer *trainer, const struct tenshm_train_opt
     struct tenshm_hidden only = {0};
     if (init->count)
         TSM_TRY(shape_from_init(options, init, widths, &only));
-    TSM_TRY(read_frame(trainer, options, init, &trainer->frame));
-    TSM_TRY(make_networks(&trainer->plan, options, &trainer->frame,
+    TSM_TRY(read_common_shape(trainer, options, init, &trainer->common));
+    TSM_TRY(make_networks(&trainer->plan, options, &trainer->common,
                           options->hidden_count ? options->hidden : &only));
     return list_trials(trainer, options);
 }
 
-const struct tsm_network *tsm_sweep_network(const struct tenshm_trainer *trainer, size_t trial)
+const struct tsm_network *tsm_plan_network_of(const struct tenshm_trainer *trainer, size_t trial)
 {
     return &trainer->plan.networks[trial / trainer->plan.networks->trials];
 }
 
-void tsm_sweep_free(struct tenshm_trainer *trainer)
+void tsm_plan_free(struct tenshm_trainer *trainer)
 {
     for (size_t i = 0; i < trainer->plan.network_count; i++)
         free(trainer->plan.networks[i].layers);

@@ -1,9 +1,13 @@
-/* A sweep as its module sees it, and the module's table. On a GPU, calls are inside its context. */
+/*
+ * The plan of a sweep, which plan.c makes from the user's options, and the interface of the modules
+ * that carry it out (cpu/ and gpu/). A sweep trains many trials at once. A trial is one multilayer
+ * perceptron with its own hyperparameters.
+ */
 #pragma once
 
 #include "train/arithmetic.h"
 
-/* Rows of every matrix start this many floats apart. What lies between them stays zero. */
+/* Returns how many floats apart the rows of a matrix start. The padding between rows stays zero. */
 static inline uint32_t tsm_pitch(uint32_t width)
 {
     return (width + 15) / 16 * 16;
@@ -12,19 +16,22 @@ static inline uint32_t tsm_pitch(uint32_t width)
 struct tsm_train_layer {
     uint32_t inputs, outputs;
     enum tsm_activation activation;
-    uint64_t weight, bias; /* Where they start in a plane. */
+    uint64_t weight, bias; /* Their offsets within a plane, in floats. */
 };
 
 /*
- * The trials of one shape. A trial's state is a plane of parameters, then one like it for each of
- * the optimiser's moments.
+ * One network architecture, and the trials that train it.
+ *
+ * A plane is an array with one float for each parameter of the network, plus padding. A trial's
+ * state is a plane of parameters, followed by a plane for each of the optimiser's moments.
+ * resume.safetensors stores states in this layout, so it must not change.
  */
 struct tsm_network {
     struct tsm_train_layer *layers;
     size_t depth;
-    uint64_t plane; /* In floats. */
+    uint64_t plane; /* The size of a plane, in floats. */
     size_t first_trial, trials;
-    float *state; /* Of each trial in turn, on the device. The module sets it and owns it. */
+    float *state; /* The trials' states, end to end, on the device. The module owns them. */
 };
 
 struct tsm_train_plan {
@@ -44,7 +51,7 @@ static inline uint64_t tsm_state_floats(const struct tsm_train_plan *plan,
     return network->plane * (plan->optimizer == TENSHM_SGD ? 2 : 3);
 }
 
-/* An array of rows, where the device can read it. */
+/* The inputs or the labels of the examples, at an address that the device can read. */
 struct tsm_example_array {
     const char *data;
     uint64_t row_bytes;
@@ -58,25 +65,34 @@ struct tsm_examples {
     uint64_t rows;
 };
 
-/* Part of an epoch. It starts where a batch does. */
+/* Consecutive steps within one epoch. The range starts at the first row of a batch. */
 struct tsm_step_range {
     struct tsm_examples examples;
     uint64_t epoch, first_row, rows;
-    uint64_t first_step; /* Counted from 1 over all epochs. 0 only scores the rows, in order. */
+    /*
+     * Steps count from 1 over all epochs. 0 means that the rows are only scored, in order, and
+     * nothing is learned.
+     */
+    uint64_t first_step;
 };
 
-/* A stretch runs fastest as a multiple of this many steps. */
+/*
+ * A GPU queues up to this many steps as one CUDA graph, so a range runs fastest if its number of
+ * steps is a multiple of this.
+ */
 #define TSM_ROUND_STEPS 16
 
+/* A module's table. For a GPU, the caller enters that GPU's context before each call. */
 struct tsm_train_backend {
     const char *version;
 
-    /* Gives a state, which needs destroy() even on failure. The plan outlives it. */
+    /* `*state` needs destroy() even if this fails. The plan must outlive it. */
     int (*create)(struct tsm_train_plan *plan, void **state);
 
     /*
-     * Take every trial through a stretch, wait, and add to each one's tally. The loss is not finite
-     * if a weight is not. A trial whose tally already says so may be left out.
+     * Run every trial through `range`, wait for that, and add to each trial's score sum. If one of
+     * a trial's weights is not finite, its loss will not be either. The module may skip a trial
+     * whose loss is already not finite on entry.
      */
     int (*run)(void *state, const struct tsm_step_range *range, struct tsm_score_sum *score_sums);
 

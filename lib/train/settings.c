@@ -1,4 +1,7 @@
-/* A sweep's settings as JSON: for its results' metadata, and to know it again when it resumes. */
+/*
+ * Records a sweep's settings as JSON. They go into the metadata of its results, and a resumed sweep
+ * is compared with them. The keys and the checksums are part of the saved format.
+ */
 #include <inttypes.h>
 #include <string.h>
 
@@ -26,13 +29,13 @@ static int add_lists(json_t *settings, const struct tsm_train_plan *plan,
     int failed = 0;
     for (size_t i = 0; i < plan->network_count; i++)
         failed |= json_array_append_new(hidden, list_widths(&plan->networks[i]));
-    size_t a_decay = tsm_max(options->seed_count, 1);
-    size_t a_rate = a_decay * tsm_max(options->weight_decay_count, 1);
-    for (size_t i = 0; i < plan->networks->trials; i += a_rate)
+    size_t trials_per_decay = tsm_max(options->seed_count, 1);
+    size_t trials_per_rate = trials_per_decay * tsm_max(options->weight_decay_count, 1);
+    for (size_t i = 0; i < plan->networks->trials; i += trials_per_rate)
         failed |= json_array_append_new(rates, json_real(plan->hyperparameters[i].learning_rate));
-    for (size_t i = 0; i < a_rate; i += a_decay)
+    for (size_t i = 0; i < trials_per_rate; i += trials_per_decay)
         failed |= json_array_append_new(decays, json_real(plan->hyperparameters[i].weight_decay));
-    for (size_t i = 0; i < a_decay; i++)
+    for (size_t i = 0; i < trials_per_decay; i++)
         failed |=
             json_array_append_new(seeds, json_integer((json_int_t)plan->hyperparameters[i].seed));
     return failed ||
@@ -50,11 +53,11 @@ static int add_names(json_t *settings, const struct tsm_model *init)
     return json_object_set_new(settings, "init", names) || failed;
 }
 
-/* Mix up to `most` evenly spaced blocks of `array` into `sum`. */
-static int sum_array(const struct tenshm_array *array, uint64_t most, uint64_t *sum)
+/* Mix up to `max_blocks` evenly spaced blocks of `array` into `sum`. */
+static int checksum_array(const struct tenshm_array *array, uint64_t max_blocks, uint64_t *sum)
 {
     uint64_t bytes = tenshm_array_bytes(array), blocks = (bytes + BLOCK_BYTES - 1) / BLOCK_BYTES;
-    uint64_t taken = tsm_min(blocks, most);
+    uint64_t taken = tsm_min(blocks, max_blocks);
     *sum = tsm_splitmix(*sum, array->dtype);
     for (uint64_t i = 0; i < taken; i++) {
         uint64_t words[BLOCK_BYTES / sizeof(uint64_t)] = {0};
@@ -67,31 +70,34 @@ static int sum_array(const struct tenshm_array *array, uint64_t most, uint64_t *
     return 0;
 }
 
-static int add_sum(json_t *settings, const char *key, uint64_t sum)
+static int add_checksum(json_t *settings, const char *key, uint64_t sum)
 {
     return json_object_set_new(settings, key, json_sprintf("%016" PRIx64, sum)) ? tsm_fail_memory()
                                                                                 : 0;
 }
 
-static int add_data_sum(json_t *settings, const struct tsm_split *split)
+static int add_data_checksum(json_t *settings, const struct tsm_split *split)
 {
     uint64_t sum = 0;
-    TSM_TRY(sum_array(split->inputs, SAMPLED_BLOCKS, &sum));
-    TSM_TRY(sum_array(split->labels, SAMPLED_BLOCKS, &sum));
-    return add_sum(settings, DATA_KEY, sum);
+    TSM_TRY(checksum_array(split->inputs, SAMPLED_BLOCKS, &sum));
+    TSM_TRY(checksum_array(split->labels, SAMPLED_BLOCKS, &sum));
+    return add_checksum(settings, DATA_KEY, sum);
 }
 
-static int add_init_sum(json_t *settings, const struct tsm_model *init)
+static int add_init_checksum(json_t *settings, const struct tsm_model *init)
 {
     uint64_t sum = 0;
     for (size_t i = 0; i < init->count; i++) {
-        TSM_TRY(sum_array(init->layers[i].weight_array, UINT64_MAX, &sum));
-        TSM_TRY(sum_array(init->layers[i].bias_array, UINT64_MAX, &sum));
+        TSM_TRY(checksum_array(init->layers[i].weight_array, UINT64_MAX, &sum));
+        TSM_TRY(checksum_array(init->layers[i].bias_array, UINT64_MAX, &sum));
     }
-    return add_sum(settings, INIT_KEY, sum);
+    return add_checksum(settings, INIT_KEY, sum);
 }
 
-/* The results carry it, and so are known again if they have overwritten the initial weights. */
+/*
+ * The sweep's results carry this id. If a result has overwritten the file of initial weights, the
+ * id lets a resumed sweep recognise that file as its own.
+ */
 static int add_id(json_t *settings)
 {
     TSM_AUTO_FREE char *text = json_dumps(settings, JSON_COMPACT);
@@ -100,17 +106,17 @@ static int add_id(json_t *settings)
     uint64_t sum = 0;
     for (const char *next = text; *next; next++)
         sum = tsm_splitmix(sum, (uint8_t)*next);
-    return add_sum(settings, TSM_ID_NOTE, sum);
+    return add_checksum(settings, TSM_ID_NOTE, sum);
 }
 
-static int add_sums(const struct tenshm_trainer *trainer, const struct tsm_model *init)
+static int add_checksums(const struct tenshm_trainer *trainer, const struct tsm_model *init)
 {
-    /* A writable dataset is meant to change. */
+    /* A writable dataset is meant to change, so it gets no checksum. */
     if (!tenshm_dataset_writable(trainer->train.dataset))
-        TSM_TRY(add_data_sum(trainer->settings, &trainer->train));
+        TSM_TRY(add_data_checksum(trainer->settings, &trainer->train));
     if (init->count == 0)
         return 0;
-    TSM_TRY(add_init_sum(trainer->settings, init));
+    TSM_TRY(add_init_checksum(trainer->settings, init));
     return add_id(trainer->settings);
 }
 
@@ -126,19 +132,22 @@ int tsm_settings_make(struct tenshm_trainer *trainer, const struct tenshm_train_
     trainer->settings = json_pack(
         "{ss ss sI sI sI ss ss ss? sf ss ss sf sI sb}", "input", options->input, "labels",
         options->labels, "rows", (json_int_t)examples->rows, "inputs",
-        (json_int_t)trainer->frame.inputs, "outputs", (json_int_t)trainer->frame.outputs,
-        "activation", tsm_activation_name(trainer->frame.between), "output_activation",
-        tsm_activation_name(trainer->frame.last), "layers", layers, "input_scale",
-        trainer->frame.input_scale, "loss", plan->loss == TENSHM_MSE ? "mse" : "cross-entropy",
+        (json_int_t)trainer->common.inputs, "outputs", (json_int_t)trainer->common.outputs,
+        "activation", tsm_activation_name(trainer->common.hidden_activation), "output_activation",
+        tsm_activation_name(trainer->common.output_activation), "layers", layers, "input_scale",
+        trainer->common.input_scale, "loss", plan->loss == TENSHM_MSE ? "mse" : "cross-entropy",
         "optimizer", optimizers[plan->optimizer], "momentum", options->momentum, "batch",
         (json_int_t)plan->batch, "shuffle", plan->shuffle);
     if (!trainer->settings || add_lists(trainer->settings, plan, options) ||
         add_names(trainer->settings, init))
         return tsm_fail_memory();
-    return options->out ? add_sums(trainer, init) : 0;
+    return options->out ? add_checksums(trainer, init) : 0;
 }
 
-/* A result of the earlier sweep stands for the weights that it began with. */
+/*
+ * A resumed sweep keeps the earlier one's id. If `init` is a result of that sweep, it is accepted
+ * in place of the initial weights that the sweep began with.
+ */
 static int inherit_init(json_t *settings, const json_t *earlier, const struct tenshm_dataset *init)
 {
     json_t *id = json_object_get(earlier, TSM_ID_NOTE), *sum = json_object_get(earlier, INIT_KEY);
@@ -161,16 +170,16 @@ int tsm_settings_compare(const struct tenshm_trainer *trainer, const struct tens
     TSM_TRY(inherit_init(trainer->settings, earlier, init));
     json_t *value;
     json_object_foreach (trainer->settings, key, value) {
-        const json_t *then = json_object_get(earlier, key);
+        const json_t *earlier_value = json_object_get(earlier, key);
         bool of_data = strcmp(key, DATA_KEY) == 0;
-        if (json_equal(value, then) || (of_data && !then))
+        if (json_equal(value, earlier_value) || (of_data && !earlier_value))
             continue;
         if (of_data)
             return tsm_fail(ESTALE, "it was trained on other data, or rows in another order");
         if (strcmp(key, INIT_KEY) == 0)
             return tsm_fail(ESTALE, "it began with other initial weights");
         TSM_AUTO_FREE char *shown =
-            json_dumps(then, JSON_ENCODE_ANY | JSON_COMPACT | JSON_REAL_PRECISION(15));
+            json_dumps(earlier_value, JSON_ENCODE_ANY | JSON_COMPACT | JSON_REAL_PRECISION(15));
         return tsm_fail(ESTALE, "its '%s' was %.200s", key, shown ? shown : "missing");
     }
     return 0;

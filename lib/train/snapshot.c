@@ -1,4 +1,8 @@
-/* The snapshot: an array of states for each team, and a record of how far each trial has got. */
+/*
+ * The snapshot is a dataset on the host, with an array of the trials' states for each network, and
+ * a record of how far each trial has got. It is saved as resume.safetensors, so its arrays' names
+ * and layouts must not change.
+ */
 #include <stdio.h>
 #include <string.h>
 
@@ -8,7 +12,7 @@
 #define RECORDS "trials"
 #define MAX_EPOCHS 1e15
 
-struct record {
+struct trial_record {
     double epochs, diverged;
     struct tenshm_score train, test;
 };
@@ -17,8 +21,11 @@ struct array_name {
     char text[32];
 };
 
-/* The records are last. The names follow the arrays, in the same allocation. */
-static struct tenshm_array *describe(const struct tsm_train_plan *plan)
+/*
+ * Describe the snapshot's arrays: one for each network, and then the records. The names are in the
+ * same allocation, after the arrays, so one free() releases everything.
+ */
+static struct tenshm_array *describe_arrays(const struct tsm_train_plan *plan)
 {
     size_t count = plan->network_count + 1;
     struct tenshm_array *arrays = calloc(count, sizeof(*arrays) + sizeof(struct array_name));
@@ -32,14 +39,14 @@ static struct tenshm_array *describe(const struct tsm_train_plan *plan)
             names[i].text, TENSHM_F32, 2, {network->trials, tsm_state_floats(plan, network)}};
     }
     arrays[count - 1] = (struct tenshm_array){
-        RECORDS, TENSHM_F64, 2, {plan->trials, sizeof(struct record) / sizeof(double)}};
+        RECORDS, TENSHM_F64, 2, {plan->trials, sizeof(struct trial_record) / sizeof(double)}};
     return arrays;
 }
 
 static int find_states(struct tenshm_trainer *trainer, const struct tenshm_array *expected)
 {
     const struct tsm_train_plan *plan = &trainer->plan;
-    if (!(trainer->kept = calloc(plan->trials, sizeof(*trainer->kept))))
+    if (!(trainer->snapshot_states = calloc(plan->trials, sizeof(*trainer->snapshot_states))))
         return tsm_fail_memory();
     for (size_t i = 0; i <= plan->network_count; i++) {
         const struct tenshm_array *array =
@@ -47,31 +54,32 @@ static int find_states(struct tenshm_trainer *trainer, const struct tenshm_array
         if (!array || !tsm_array_is_like(array, &expected[i]))
             return tsm_fail(EINVAL, "its array '%s' is missing or damaged", expected[i].name);
         for (size_t row = 0; i < plan->network_count && row < array->shape[0]; row++)
-            trainer->kept[plan->networks[i].first_trial + row] =
+            trainer->snapshot_states[plan->networks[i].first_trial + row] =
                 (float *)array->data + row * array->shape[1];
     }
     return 0;
 }
 
-static struct record *records_of(const struct tenshm_trainer *trainer)
+static struct trial_record *records_of(const struct tenshm_trainer *trainer)
 {
     return tenshm_dataset_array(trainer->snapshot, RECORDS)->data;
 }
 
-/* As torch.nn.Linear does: uniformly, within one over the root of the layer's inputs. */
-static void draw(float *values, size_t count, uint32_t inputs, uint64_t key)
+/* Draw values as torch.nn.Linear does: uniformly between -1/sqrt(inputs) and 1/sqrt(inputs). */
+static void draw_uniform(float *values, size_t count, uint32_t inputs, uint64_t key)
 {
     float bound = 1 / sqrtf((float)inputs);
     for (size_t i = 0; i < count; i++)
         values[i] = ((float)(int32_t)(tsm_splitmix(key, i) >> 40) * 0x1p-23F - 1) * bound;
 }
 
-static void draw_layer(float *state, const struct tsm_train_layer *layer, uint64_t key)
+static void randomize_layer(float *state, const struct tsm_train_layer *layer, uint64_t key)
 {
     for (uint64_t row = 0; row < layer->outputs; row++)
-        draw(state + layer->weight + row * tsm_pitch(layer->inputs), layer->inputs, layer->inputs,
-             tsm_splitmix(key, row));
-    draw(state + layer->bias, layer->outputs, layer->inputs, tsm_splitmix(key, layer->outputs));
+        draw_uniform(state + layer->weight + row * tsm_pitch(layer->inputs), layer->inputs,
+                     layer->inputs, tsm_splitmix(key, row));
+    draw_uniform(state + layer->bias, layer->outputs, layer->inputs,
+                 tsm_splitmix(key, layer->outputs));
 }
 
 static int copy_layer(float *state, const struct tsm_train_layer *layer,
@@ -86,31 +94,34 @@ static int copy_layer(float *state, const struct tsm_train_layer *layer,
                           1);
 }
 
-struct beginning {
+struct init_job {
     const struct tenshm_trainer *trainer;
     const struct tsm_model *init;
 };
 
-static int initialize(void *context, size_t trial, unsigned thread)
+static int initialize_trial(void *context, size_t trial, unsigned thread)
 {
     (void)thread;
-    const struct beginning *beginning = context;
-    const struct tsm_network *network = tsm_sweep_network(beginning->trainer, trial);
-    float *state = beginning->trainer->kept[trial];
-    /* Epochs take the seed's streams from the first on, so layers take them from the last. */
-    uint64_t seed = beginning->trainer->trials[trial].seed;
+    const struct init_job *job = context;
+    const struct tsm_network *network = tsm_plan_network_of(job->trainer, trial);
+    float *state = job->trainer->snapshot_states[trial];
+    /*
+     * The epochs' shuffles use the seed's random numbers from the first one upwards, so the layers
+     * use them from the far end downwards.
+     */
+    uint64_t seed = job->trainer->trials[trial].seed;
     for (size_t i = 0; i < network->depth; i++) {
-        if (beginning->init->count)
-            TSM_TRY(copy_layer(state, &network->layers[i], &beginning->init->layers[i]));
+        if (job->init->count)
+            TSM_TRY(copy_layer(state, &network->layers[i], &job->init->layers[i]));
         else
-            draw_layer(state, &network->layers[i], tsm_splitmix(seed, UINT64_MAX - 1 - i));
+            randomize_layer(state, &network->layers[i], tsm_splitmix(seed, UINT64_MAX - 1 - i));
     }
     return 0;
 }
 
 int tsm_snapshot_create(struct tenshm_trainer *trainer, const struct tsm_model *init)
 {
-    TSM_AUTO_FREE struct tenshm_array *arrays = describe(&trainer->plan);
+    TSM_AUTO_FREE struct tenshm_array *arrays = describe_arrays(&trainer->plan);
     TSM_AUTO_FREE char *settings = json_dumps(trainer->settings, JSON_COMPACT);
     if (!arrays || !settings)
         return tsm_fail_memory();
@@ -119,17 +130,17 @@ int tsm_snapshot_create(struct tenshm_trainer *trainer, const struct tsm_model *
     TSM_TRY(tenshm_dataset_create(NULL, arrays, trainer->plan.network_count + 1, &options,
                                   &trainer->snapshot));
     TSM_TRY(find_states(trainer, arrays));
-    return tsm_parallel(trainer->plan.trials, tsm_parallel_width(), initialize,
-                        &(struct beginning){trainer, init});
+    return tsm_parallel(trainer->plan.trials, tsm_parallel_width(), initialize_trial,
+                        &(struct init_job){trainer, init});
 }
 
-int tsm_snapshot_adopt(struct tenshm_trainer *trainer)
+int tsm_snapshot_resume(struct tenshm_trainer *trainer)
 {
-    TSM_AUTO_FREE struct tenshm_array *arrays = describe(&trainer->plan);
+    TSM_AUTO_FREE struct tenshm_array *arrays = describe_arrays(&trainer->plan);
     if (!arrays)
         return tsm_fail_memory();
     TSM_TRY(find_states(trainer, arrays));
-    const struct record *record = records_of(trainer);
+    const struct trial_record *record = records_of(trainer);
     for (size_t i = 0; i < trainer->plan.trials; i++, record++) {
         if (!(record->epochs >= 0 && record->epochs < MAX_EPOCHS))
             return tsm_fail(EINVAL, "its record of trial %zu is damaged", i);
@@ -143,20 +154,20 @@ int tsm_snapshot_adopt(struct tenshm_trainer *trainer)
     return 0;
 }
 
-static int transfer(const struct tenshm_trainer *trainer, bool to_host)
+static int copy_states(const struct tenshm_trainer *trainer, bool to_host)
 {
     TSM_GPU_SCOPE(gpu);
     if (trainer->device != TENSHM_HOST)
         TSM_TRY(tsm_gpu_enter(&gpu, trainer->device));
     for (size_t i = 0; i < trainer->plan.trials; i++) {
-        const struct tsm_network *network = tsm_sweep_network(trainer, i);
+        const struct tsm_network *network = tsm_plan_network_of(trainer, i);
         uint64_t floats = tsm_state_floats(&trainer->plan, network);
         float *live = network->state + (i - network->first_trial) * floats,
-              *kept = trainer->kept[i];
-        float *to = to_host ? kept : live, *from = to_host ? live : kept;
+              *saved = trainer->snapshot_states[i];
+        float *to = to_host ? saved : live, *from = to_host ? live : saved;
         if (to_host && trainer->trials[i].diverged)
             continue;
-        /* Moments serve only to resume. */
+        /* The moments are needed only to resume, which takes a folder. */
         if (to_host && !trainer->out)
             floats = network->plane;
         if (gpu.cuda)
@@ -169,26 +180,26 @@ static int transfer(const struct tenshm_trainer *trainer, bool to_host)
 
 int tsm_snapshot_restore(const struct tenshm_trainer *trainer)
 {
-    /* Unpinned, the copies are only slower. */
+    /* A failure to pin is ignored, because it only makes the copies slower. */
     if (trainer->device != TENSHM_HOST)
         tenshm_dataset_pin(trainer->snapshot, TENSHM_PIN_CUDA, trainer->device);
-    return transfer(trainer, false);
+    return copy_states(trainer, false);
 }
 
-int tsm_snapshot_take(struct tenshm_trainer *trainer)
+int tsm_snapshot_update(struct tenshm_trainer *trainer)
 {
-    trainer->torn = true;
-    TSM_TRY(transfer(trainer, true));
-    trainer->torn = false;
+    trainer->snapshot_incomplete = true;
+    TSM_TRY(copy_states(trainer, true));
+    trainer->snapshot_incomplete = false;
     return 0;
 }
 
-void tsm_snapshot_record(const struct tenshm_trainer *trainer)
+void tsm_snapshot_write_records(const struct tenshm_trainer *trainer)
 {
-    struct record *records = records_of(trainer);
+    struct trial_record *records = records_of(trainer);
     for (size_t i = 0; i < trainer->plan.trials; i++) {
         const struct tenshm_trial *trial = &trainer->trials[i];
-        records[i] =
-            (struct record){(double)trial->epochs, trial->diverged, trial->train, trial->test};
+        records[i] = (struct trial_record){(double)trial->epochs, trial->diverged, trial->train,
+                                           trial->test};
     }
 }

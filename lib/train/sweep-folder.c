@@ -1,4 +1,7 @@
-/* The folder of results: trial-N.safetensors for users, and resume.safetensors for the trainer. */
+/*
+ * Saves a sweep to its --out folder, and resumes from there. The folder has a trial-N.safetensors
+ * with each trial's weights, for the user, and resume.safetensors, for the trainer.
+ */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -12,18 +15,21 @@
 #define TRIAL_FILE "trial-%zu.safetensors"
 #define RESUME_FILE "resume.safetensors"
 
-/* Between saves it trains this many times as long as one takes. */
-enum { TRAINING_A_SAVE = 50, GUESSED_NANOSECONDS_A_BYTE = 2 };
+/*
+ * Between two saves, the sweep trains 50 times as long as a save takes. Until the first save has
+ * been timed, its duration is estimated from the snapshot's size.
+ */
+enum { TRAINING_TO_SAVING_RATIO = 50, ESTIMATED_SAVE_NS_PER_BYTE = 2 };
 
 TSM_DEFINE_CLEANUP(DIR, closedir)
 
-struct path {
+struct sweep_path {
     char text[PATH_MAX + NAME_MAX + 2];
 };
 
-static struct path path_of(const struct tenshm_trainer *trainer, const char *file)
+static struct sweep_path path_of(const struct tenshm_trainer *trainer, const char *file)
 {
-    struct path path;
+    struct sweep_path path;
     snprintf(path.text, sizeof(path.text), "%s/%s", trainer->out, file);
     return path;
 }
@@ -33,7 +39,7 @@ static int make_folders(const char *folder)
     TSM_AUTO_FREE char *path = strdup(folder);
     if (!path)
         return tsm_fail_memory();
-    /* A parent that cannot be made shows in the last call. */
+    /* If a parent cannot be made, the last mkdir() fails too, and reports it. */
     for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         mkdir(path, 0777);
@@ -65,7 +71,10 @@ static bool has_any_result(const struct tenshm_trainer *trainer)
     return false;
 }
 
-/* Gives how many of a sweep's files there were. `prune` removes those that no save overwrites. */
+/*
+ * Returns how many of a sweep's files the folder had. With `prune`, this removes the trial files
+ * that this sweep's save will not overwrite.
+ */
 static int visit_files(const struct tenshm_trainer *trainer, bool prune)
 {
     TSM_CLEANUP(closedir_pointer) DIR *folder = opendir(trainer->out);
@@ -91,7 +100,7 @@ static int lock_folder(struct tenshm_trainer *trainer, const char *out)
         (trainer->out_fd = open(trainer->out, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
         return tsm_fail_errno("cannot write to the folder '%s'", out);
     trainer->owner = getpid();
-    /* NFS cannot lock a folder, and goes without. */
+    /* NFS cannot lock a folder, so the sweep runs without the lock there. */
     if (flock(trainer->out_fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
         return tsm_fail(EBUSY, "another sweep is writing to '%s'; give another folder", out);
     return 0;
@@ -99,13 +108,13 @@ static int lock_folder(struct tenshm_trainer *trainer, const char *out)
 
 static int resume(struct tenshm_trainer *trainer, const struct tenshm_dataset *init)
 {
-    struct path path = path_of(trainer, RESUME_FILE);
+    struct sweep_path path = path_of(trainer, RESUME_FILE);
     struct tenshm_load_options options = {.dataset.flags = TENSHM_WRITABLE};
     TSM_TRY(tenshm_dataset_load(NULL, &(struct tenshm_source){path.text}, 1, &options, 0,
                                 &trainer->snapshot));
     int code = tsm_settings_compare(trainer, init);
     if (code == 0)
-        code = tsm_snapshot_adopt(trainer);
+        code = tsm_snapshot_resume(trainer);
     if (code < 0)
         return tsm_fail(-code, "cannot resume from '%s': %s; %s", path.text, tenshm_error(),
                         code == -ESTALE
@@ -144,14 +153,17 @@ int tenshm_trainer_save(struct tenshm_trainer *trainer)
 {
     if (!trainer->out || !trainer->unsaved)
         return 0;
-    if (trainer->torn)
-        return tsm_fail(EIO, TSM_TORN_MESSAGE);
-    /* The earlier sweep may hold the only copy of the initial weights. */
+    if (trainer->snapshot_incomplete)
+        return tsm_fail(EIO, TSM_INCOMPLETE_SNAPSHOT_MESSAGE);
+    /*
+     * Keep the earlier sweep until this one has a result, because its files may be the only copy of
+     * the initial weights.
+     */
     if (trainer->replacing && !has_any_result(trainer))
         return 0;
     int64_t started = tsm_now();
-    tsm_snapshot_record(trainer);
-    /* This file goes first, since the others can be made again from it. */
+    tsm_snapshot_write_records(trainer);
+    /* This file is saved first, because the others can be made again from it. */
     TSM_TRY(tenshm_dataset_save(trainer->snapshot, path_of(trainer, RESUME_FILE).text, NULL));
     if (trainer->replacing)
         TSM_TRY(visit_files(trainer, true));
@@ -161,21 +173,21 @@ int tenshm_trainer_save(struct tenshm_trainer *trainer)
             TSM_TRY(save_trial(trainer, i));
     trainer->unsaved = false;
     trainer->saved_at = tsm_now();
-    trainer->save_takes = trainer->saved_at - started;
+    trainer->save_duration = trainer->saved_at - started;
     return 0;
 }
 
 int tsm_folder_save_if_due(struct tenshm_trainer *trainer)
 {
-    int64_t guess = GUESSED_NANOSECONDS_A_BYTE * (int64_t)trainer->snapshot->segment.size;
-    int64_t takes = trainer->save_takes ? trainer->save_takes : guess;
-    bool due = tsm_now() - trainer->saved_at >= TRAINING_A_SAVE * takes;
+    int64_t estimate = ESTIMATED_SAVE_NS_PER_BYTE * (int64_t)trainer->snapshot->segment.size;
+    int64_t duration = trainer->save_duration ? trainer->save_duration : estimate;
+    bool due = tsm_now() - trainer->saved_at >= TRAINING_TO_SAVING_RATIO * duration;
     return due ? tenshm_trainer_save(trainer) : 0;
 }
 
 void tsm_folder_close(struct tenshm_trainer *trainer)
 {
-    /* Forked children share the lock, and would keep it. */
+    /* Unlock explicitly, because forked children share the lock and would keep it. */
     if (trainer->owner == getpid())
         flock(trainer->out_fd, LOCK_UN);
     tsm_close_fd(&trainer->out_fd);

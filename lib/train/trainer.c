@@ -1,4 +1,7 @@
-/* Setting a sweep up, and taking it through its epochs a stretch at a time. */
+/*
+ * Sets a sweep up, and runs its epochs. Each tenshm_trainer_advance() runs one range of steps,
+ * whose length adapts so that it takes about RANGE_TIME.
+ */
 #include "train/trainer.h"
 
 #include <string.h>
@@ -7,7 +10,10 @@
 #include "core/reserved.h"
 #include "engines/dense/backend.h"
 
-/* How long the caller goes without control. A GPU idles briefly between stretches. */
+/*
+ * The caller regains control about this often. Shorter ranges would be slower, because a GPU idles
+ * briefly between two of them.
+ */
 #define RANGE_TIME (200 * TSM_MILLISECOND)
 
 enum { SCORE_SUM_ARRAYS = 4 };
@@ -26,10 +32,10 @@ void tenshm_trainer_close(struct tenshm_trainer *trainer)
     tenshm_dataset_close(trainer->test.copy);
     tenshm_dataset_close(trainer->snapshot);
     tsm_folder_close(trainer);
-    tsm_sweep_free(trainer);
+    tsm_plan_free(trainer);
     json_decref(trainer->settings);
     free(trainer->published);
-    free(trainer->kept);
+    free(trainer->snapshot_states);
     free(trainer->range_sums);
     free(trainer);
 }
@@ -78,7 +84,7 @@ static int prepare_on_host(struct tenshm_trainer *trainer,
     TSM_TRY(tsm_split_read(&trainer->train, options->dataset, options));
     if (options->test)
         TSM_TRY(tsm_split_read(&trainer->test, options->test, options));
-    TSM_TRY(tsm_sweep_plan(trainer, options, &init));
+    TSM_TRY(tsm_plan_create(trainer, options, &init));
     TSM_TRY(tsm_settings_make(trainer, options, &init));
     if (options->out)
         TSM_TRY(tsm_folder_open(trainer, options));
@@ -107,7 +113,7 @@ static int prepare_device(struct tenshm_trainer *trainer, bool stream)
         TSM_TRY(tsm_gpu_enter(&gpu, trainer->device));
     TSM_TRY(trainer->backend->create(&trainer->plan, &trainer->backend_state));
     TSM_TRY(tsm_snapshot_restore(trainer));
-    double scale = trainer->frame.input_scale;
+    double scale = trainer->common.input_scale;
     TSM_TRY(tsm_split_place(&trainer->train, trainer->device, stream, scale));
     return trainer->test.dataset ? tsm_split_place(&trainer->test, trainer->device, stream, scale)
                                  : 0;
@@ -117,9 +123,9 @@ int tenshm_trainer_create(const struct tenshm_train_options *options, struct ten
 {
     TSM_TRY(check_request(options));
     struct tenshm_device_info info;
-    int held_on = tenshm_dataset_device(options->dataset);
-    bool follow_data = options->device == TENSHM_AUTO && held_on != TENSHM_HOST;
-    TSM_TRY(tenshm_device_inspect(follow_data ? held_on : options->device, &info));
+    int data_device = tenshm_dataset_device(options->dataset);
+    bool follow_data = options->device == TENSHM_AUTO && data_device != TENSHM_HOST;
+    TSM_TRY(tenshm_device_inspect(follow_data ? data_device : options->device, &info));
     TSM_CLEANUP(tenshm_trainer_close_pointer)
     struct tenshm_trainer *trainer = malloc(sizeof(*trainer));
     if (!trainer)
@@ -130,32 +136,37 @@ int tenshm_trainer_create(const struct tenshm_train_options *options, struct ten
         .report_steps = options->report_steps,
         .metrics = options->metrics,
         .out_fd = -1,
-        .pace = 1,
+        .range_steps = 1,
     };
     TSM_TRY(prepare_on_host(trainer, options));
     TSM_TRY(prepare_device(trainer, options->stream));
     if (options->publish)
-        TSM_TRY(tsm_results_open(trainer, options));
+        TSM_TRY(tsm_trial_weights_open(trainer, options));
     trainer->saved_at = tsm_now();
     *out = TSM_TAKE(trainer);
     return 0;
 }
 
-static void widen(const struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator,
-                  uint64_t rows)
+static void accumulate_range(const struct tenshm_trainer *trainer,
+                             struct tsm_accumulator *accumulator, uint64_t rows)
 {
     for (size_t i = 0; i < trainer->plan.trials; i++)
         tsm_score_sum_add(&accumulator->score_sums[i], trainer->range_sums[i]);
     accumulator->rows += rows;
 }
 
-static void empty(const struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator)
+static void reset_accumulator(const struct tenshm_trainer *trainer,
+                              struct tsm_accumulator *accumulator)
 {
     memset(accumulator->score_sums, 0, trainer->plan.trials * sizeof(*accumulator->score_sums));
     accumulator->rows = 0;
 }
 
-/* Take up to `steps` batches from where `window` ends. Gives how many rows that was. */
+/*
+ * Run up to `steps` batches, starting after the rows that `accumulator` already covers. That is
+ * `trained` for training, or `tested` for scoring the test set. `*rows` gets the number of rows
+ * run.
+ */
 static int run_range(struct tenshm_trainer *trainer, struct tsm_accumulator *accumulator,
                      uint64_t steps, uint64_t *rows)
 {
@@ -174,14 +185,15 @@ static int run_range(struct tenshm_trainer *trainer, struct tsm_accumulator *acc
     if (trainer->device != TENSHM_HOST)
         TSM_TRY(tsm_gpu_enter(&gpu, trainer->device));
     TSM_TRY(trainer->backend->run(trainer->backend_state, &range, trainer->range_sums));
-    widen(trainer, accumulator, range.rows);
+    accumulate_range(trainer, accumulator, range.rows);
     return 0;
 }
 
-static uint64_t choose_pace(uint64_t steps, int64_t took)
+static uint64_t choose_range_steps(uint64_t steps, int64_t took)
 {
-    uint64_t pace = tsm_max(steps * RANGE_TIME / tsm_max(took, 1), 1);
-    return pace < TSM_ROUND_STEPS ? pace : pace / TSM_ROUND_STEPS * TSM_ROUND_STEPS;
+    uint64_t range_steps = tsm_max(steps * RANGE_TIME / tsm_max(took, 1), 1);
+    return range_steps < TSM_ROUND_STEPS ? range_steps
+                                         : range_steps / TSM_ROUND_STEPS * TSM_ROUND_STEPS;
 }
 
 static int report_range(struct tenshm_trainer *trainer)
@@ -197,13 +209,13 @@ static int report_range(struct tenshm_trainer *trainer)
             TSM_TRY(tsm_report_steps(trainer, i));
     }
     if (due)
-        empty(trainer, &trainer->unreported);
+        reset_accumulator(trainer, &trainer->unreported);
     return 0;
 }
 
 static int train_range(struct tenshm_trainer *trainer)
 {
-    uint64_t steps = trainer->pace, period = trainer->report_steps, rows;
+    uint64_t steps = trainer->range_steps, period = trainer->report_steps, rows;
     if (period)
         steps = tsm_min(steps, period - trainer->step % period);
     int64_t started = tsm_now();
@@ -212,16 +224,20 @@ static int train_range(struct tenshm_trainer *trainer)
     steps = batches_in(trainer, rows);
     trainer->step += steps;
     trainer->seconds += (double)took / TSM_SECOND;
-    /* A stretch that was cut short is mostly overhead, and says little of a step's time. */
-    uint64_t pace = choose_pace(steps, took);
-    trainer->pace = steps < trainer->pace ? tsm_max(pace, trainer->pace) : pace;
-    widen(trainer, &trainer->unreported, rows);
+    /*
+     * A range that ended early, at a report or at the end of an epoch, is mostly overhead and
+     * overstates a step's time. So it may lengthen the next range, but not shorten it.
+     */
+    uint64_t range_steps = choose_range_steps(steps, took);
+    trainer->range_steps =
+        steps < trainer->range_steps ? tsm_max(range_steps, trainer->range_steps) : range_steps;
+    accumulate_range(trainer, &trainer->unreported, rows);
     return report_range(trainer);
 }
 
 static int end_epoch(struct tenshm_trainer *trainer)
 {
-    TSM_TRY(tsm_snapshot_take(trainer));
+    TSM_TRY(tsm_snapshot_update(trainer));
     trainer->epoch++;
     trainer->unsaved = true;
     for (size_t i = 0; i < trainer->plan.trials; i++) {
@@ -236,11 +252,11 @@ static int end_epoch(struct tenshm_trainer *trainer)
         if (trainer->trials[i].diverged)
             continue;
         if (trainer->published)
-            TSM_TRY(tsm_results_publish(trainer, i));
+            TSM_TRY(tsm_trial_weights_publish(trainer, i));
         TSM_TRY(tsm_report_epoch(trainer, i));
     }
-    empty(trainer, &trainer->trained);
-    empty(trainer, &trainer->tested);
+    reset_accumulator(trainer, &trainer->trained);
+    reset_accumulator(trainer, &trainer->tested);
     trainer->seconds = 0;
     return tsm_folder_save_if_due(trainer);
 }
@@ -259,10 +275,10 @@ static int advance(struct tenshm_trainer *trainer)
     if (trainer->trained.rows < trainer->train.examples.rows)
         TSM_TRY(train_range(trainer));
     else
-        TSM_TRY(run_range(trainer, &trainer->tested, trainer->pace, &rows));
-    bool whole = trainer->trained.rows == trainer->train.examples.rows &&
-                 trainer->tested.rows == trainer->test.examples.rows;
-    return whole ? end_epoch(trainer) : 0;
+        TSM_TRY(run_range(trainer, &trainer->tested, trainer->range_steps, &rows));
+    bool epoch_done = trainer->trained.rows == trainer->train.examples.rows &&
+                      trainer->tested.rows == trainer->test.examples.rows;
+    return epoch_done ? end_epoch(trainer) : 0;
 }
 
 int tenshm_trainer_advance(struct tenshm_trainer *trainer)

@@ -1,4 +1,7 @@
-/* A trial's weights as PyTorch names and shapes them: as a dataset, and published by name. */
+/*
+ * Gives a trial's weights the names and shapes that PyTorch uses, and returns them as a dataset or
+ * publishes them by name.
+ */
 #include <float.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,16 +10,16 @@
 
 enum { MAX_NOTES = 16 };
 
-struct result {
+struct trial_weights {
     struct tenshm_array *arrays;
     size_t count;
     float *values;
     json_t *names;
-    struct tenshm_note notes[MAX_NOTES]; /* Owns the values. */
+    struct tenshm_note notes[MAX_NOTES]; /* This struct owns their values. */
     struct tenshm_dataset_options options;
 };
 
-static void free_result(struct result *result)
+static void free_result(struct trial_weights *result)
 {
     for (size_t i = 0; i < result->options.metadata_count; i++)
         free((char *)result->notes[i].value);
@@ -25,7 +28,7 @@ static void free_result(struct result *result)
     free(result->arrays);
 }
 
-static int add_note(struct result *result, const char *key, const json_t *value, int digits)
+static int add_note(struct trial_weights *result, const char *key, const json_t *value, int digits)
 {
     char *text = json_is_string(value)
                      ? strdup(json_string_value(value))
@@ -36,7 +39,7 @@ static int add_note(struct result *result, const char *key, const json_t *value,
     return 0;
 }
 
-static int add_notes(struct result *result, const struct tenshm_trainer *trainer,
+static int add_notes(struct trial_weights *result, const struct tenshm_trainer *trainer,
                      const struct tenshm_trial *trial)
 {
     static const char *const shared[] = {
@@ -56,8 +59,11 @@ static int add_notes(struct result *result, const struct tenshm_trainer *trainer
     return 0;
 }
 
-/* The initial weights' names, or else those of a Sequential with an activation after each layer. */
-static int name_arrays(struct result *result, const json_t *settings)
+/*
+ * The arrays take the names of the initial weights. Without those, they are named as in an
+ * nn.Sequential that has an activation after each Linear layer.
+ */
+static int name_arrays(struct trial_weights *result, const json_t *settings)
 {
     result->names = json_copy(json_object_get(settings, "init"));
     for (size_t i = json_array_size(result->names); i < result->count; i++)
@@ -69,17 +75,18 @@ static int name_arrays(struct result *result, const json_t *settings)
     return 0;
 }
 
-static int read_result(struct result *result, const struct tenshm_trainer *trainer, size_t trial)
+static int read_result(struct trial_weights *result, const struct tenshm_trainer *trainer,
+                       size_t trial)
 {
-    if (trainer->torn)
-        return tsm_fail(EIO, TSM_TORN_MESSAGE);
-    const struct tsm_network *network = tsm_sweep_network(trainer, trial);
+    if (trainer->snapshot_incomplete)
+        return tsm_fail(EIO, TSM_INCOMPLETE_SNAPSHOT_MESSAGE);
+    const struct tsm_network *network = tsm_plan_network_of(trainer, trial);
     result->count = 2 * network->depth;
     result->arrays = calloc(result->count, sizeof(*result->arrays));
     float *next = result->values = malloc(network->plane * sizeof(float));
     if (!result->arrays || !next)
         return tsm_fail_memory();
-    float *state = trainer->kept[trial];
+    float *state = trainer->snapshot_states[trial];
     for (size_t i = 0; i < network->depth; i++) {
         const struct tsm_train_layer *layer = &network->layers[i];
         result->arrays[2 * i] =
@@ -100,23 +107,27 @@ int tenshm_trainer_weights(const struct tenshm_trainer *trainer, size_t trial,
     if (trial >= trainer->plan.trials)
         return tsm_fail(EINVAL, "there is no trial %zu; the sweep has %zu, counted from 0", trial,
                         trainer->plan.trials);
-    TSM_CLEANUP(free_result) struct result result = {0};
+    TSM_CLEANUP(free_result) struct trial_weights result = {0};
     TSM_TRY(read_result(&result, trainer, trial));
     return tenshm_dataset_create(NULL, result.arrays, result.count, &result.options, out);
 }
 
-struct name {
+struct weights_name {
     char text[2 * TENSHM_MAX_NAME];
 };
 
-static struct name name_of(const struct tenshm_trainer *trainer, const char *stem, size_t trial)
+static struct weights_name name_of(const struct tenshm_trainer *trainer, const char *stem,
+                                   size_t trial)
 {
-    struct name name;
+    struct weights_name name;
     snprintf(name.text, sizeof(name.text), trainer->plan.trials > 1 ? "%s-%zu" : "%s", stem, trial);
     return name;
 }
 
-/* Open the weights of this name, if there are any and they last as long as was asked. */
+/*
+ * Open the existing weights of this name, if there are any. If the result is to be kept, the
+ * existing weights must be kept ones too, or else be replaced.
+ */
 static int find_existing(const char *name, const struct tenshm_train_options *options,
                          struct tenshm_weights **weights)
 {
@@ -136,11 +147,11 @@ static int find_existing(const char *name, const struct tenshm_train_options *op
                     name);
 }
 
-/* Weights that exist get a new version, so that their readers follow this sweep. */
+/* If the weights exist already, publish a new version, so that their readers follow this sweep. */
 static int publish_first(struct tenshm_trainer *trainer, const struct tenshm_train_options *options,
                          const char *name, size_t trial)
 {
-    TSM_CLEANUP(free_result) struct result result = {0};
+    TSM_CLEANUP(free_result) struct trial_weights result = {0};
     TSM_TRY(read_result(&result, trainer, trial));
     struct tenshm_weights **weights = &trainer->published[trial];
     if (*weights) {
@@ -156,7 +167,8 @@ static int publish_first(struct tenshm_trainer *trainer, const struct tenshm_tra
     return tenshm_weights_create(name, result.arrays, result.count, &result.options, weights);
 }
 
-int tsm_results_open(struct tenshm_trainer *trainer, const struct tenshm_train_options *options)
+int tsm_trial_weights_open(struct tenshm_trainer *trainer,
+                           const struct tenshm_train_options *options)
 {
     if (!(trainer->published = calloc(trainer->plan.trials, sizeof(struct tenshm_weights *))))
         return tsm_fail_memory();
@@ -168,9 +180,9 @@ int tsm_results_open(struct tenshm_trainer *trainer, const struct tenshm_train_o
     return 0;
 }
 
-int tsm_results_publish(const struct tenshm_trainer *trainer, size_t trial)
+int tsm_trial_weights_publish(const struct tenshm_trainer *trainer, size_t trial)
 {
-    TSM_CLEANUP(free_result) struct result result = {0};
+    TSM_CLEANUP(free_result) struct trial_weights result = {0};
     TSM_TRY(read_result(&result, trainer, trial));
     return tenshm_weights_publish(trainer->published[trial], result.arrays, result.count,
                                   &result.options);
