@@ -1,4 +1,4 @@
-/* The supervisor's news that did not fit in the owner's socket yet. */
+/* The supervisor's queue of reports that have not fit into the owner's socket yet. */
 #pragma once
 
 #include <sys/socket.h>
@@ -6,24 +6,28 @@
 #include "core/list.h"
 #include "pool/protocol.h"
 
-/* All zeros is an empty one. Release `news` with free(). */
+/* An empty backlog is all zeros. Release `reports` with free(). */
 struct tsm_backlog {
-    struct tsm_pool_news *news;
+    struct tsm_pool_report *reports;
     size_t sent, count, capacity;
 };
 
-/* False if memory ran out. If the owner takes no events, the oldest go. */
-static inline bool tsm_backlog_add(struct tsm_backlog *backlog, struct tsm_pool_news news)
+/*
+ * Returns false if memory ran out. If the owner takes no events, the oldest reports are dropped, so
+ * that the backlog stays bounded.
+ */
+static inline bool tsm_backlog_add(struct tsm_backlog *backlog, struct tsm_pool_report report)
 {
     if (backlog->count == 2 * (size_t)TENSHM_MAX_POOL_EVENTS) {
         size_t dropped = tsm_max(backlog->sent, TENSHM_MAX_POOL_EVENTS);
         backlog->count -= dropped;
         backlog->sent = 0;
-        memmove(backlog->news, backlog->news + dropped, backlog->count * sizeof(news));
+        memmove(backlog->reports, backlog->reports + dropped, backlog->count * sizeof(report));
     }
-    if (!tsm_list_reserve(&backlog->news, &backlog->capacity, backlog->count + 1, sizeof(news)))
+    if (!tsm_list_reserve(&backlog->reports, &backlog->capacity, backlog->count + 1,
+                          sizeof(report)))
         return false;
-    backlog->news[backlog->count++] = news;
+    backlog->reports[backlog->count++] = report;
     return true;
 }
 
@@ -32,11 +36,11 @@ static inline void tsm_backlog_clear(struct tsm_backlog *backlog)
     backlog->sent = backlog->count = 0;
 }
 
-/* Send what fits. Never waits. */
+/* Send as many reports as fit into the socket, without waiting. */
 static inline void tsm_backlog_send(struct tsm_backlog *backlog, int socket)
 {
     while (backlog->sent < backlog->count &&
-           send(socket, &backlog->news[backlog->sent], sizeof(*backlog->news),
+           send(socket, &backlog->reports[backlog->sent], sizeof(*backlog->reports),
                 MSG_DONTWAIT | MSG_NOSIGNAL) > 0)
         backlog->sent++;
     if (backlog->sent == backlog->count)

@@ -13,7 +13,7 @@
 
 enum { DEFAULT_MAX_FAILURES = 5 };
 
-/* `first`, then `rest` with its NULL. Release it with free(). */
+/* Returns a NULL-terminated list of `first` followed by `rest`. Release it with free(). */
 static char **prepend(char *first, char *const *rest)
 {
     size_t count = 0;
@@ -32,7 +32,7 @@ static int spawn_program(char *const *argv, char *const *environment, int socket
     TSM_AUTO_FREE char **variables = prepend(variable, environment ? environment : environ);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    /* Onto itself, which clears close-on-exec in the child alone. */
+    /* Duplicating the socket onto itself clears close-on-exec in the child alone. */
     if (!variables || posix_spawn_file_actions_adddup2(&actions, socket, socket) != 0)
         return tsm_fail_memory();
 
@@ -57,7 +57,10 @@ static int spawn_spawner(const struct tenshm_pool_options *options, int socket, 
     return argv ? spawn_program(argv, options->environment, socket, out) : tsm_fail_memory();
 }
 
-/* Leave signals as exec would. The owner's handlers refer to the owner's state. */
+/*
+ * Reset the signal handlers as exec would, because they refer to the owner's state. Then unblock
+ * all signals.
+ */
 static void reset_signals(void)
 {
     for (int number = 1; number < NSIG; number++) {
@@ -83,15 +86,15 @@ static _Noreturn void run_forked(const struct tenshm_pool_options *options, int 
     _exit(status);
 }
 
-static int fork_self(const struct tenshm_pool_options *options, struct tsm_clofork_fd *far_end,
-                     pid_t *out)
+static int fork_supervisor(const struct tenshm_pool_options *options,
+                           struct tsm_clofork_fd *supervisor_end, pid_t *out)
 {
-    fflush(NULL); /* Or every worker would write what is buffered again. */
-    int socket = far_end->fd;
+    fflush(NULL); /* Otherwise every worker would write the buffered output again. */
+    int socket = supervisor_end->fd;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    *out = tsm_fork_keeping_fd(far_end);
+    *out = tsm_fork_keeping_fd(supervisor_end);
     if (*out == 0)
         run_forked(options, socket);
     int result = *out < 0 ? tsm_fail_errno("cannot start a pool") : 0;
@@ -99,7 +102,9 @@ static int fork_self(const struct tenshm_pool_options *options, struct tsm_clofo
     return result;
 }
 
-/* If the owner has closed its stdio, neither end may take its place. */
+/*
+ * If the owner has closed stdin, stdout or stderr, neither end of the socket may take its number.
+ */
 static bool adopt_above_stdio(struct tsm_clofork_fd *own, int fd)
 {
     int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
@@ -108,13 +113,17 @@ static bool adopt_above_stdio(struct tsm_clofork_fd *own, int fd)
     return moved >= 0;
 }
 
-/* A child that another thread forked meanwhile would hold the socket, and hide a death. */
-static int open_socket(struct tsm_clofork_fd *near_end, struct tsm_clofork_fd *far_end)
+/*
+ * The fork lock is held because a child that another thread forked meanwhile would keep the socket
+ * open, and so hide the death of the owner or the supervisor.
+ */
+static int open_socket(struct tsm_clofork_fd *owner_end, struct tsm_clofork_fd *supervisor_end)
 {
     int ends[2] = {-1, -1};
     tsm_fork_lock();
     bool opened = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0 &&
-                  adopt_above_stdio(near_end, ends[0]) && adopt_above_stdio(far_end, ends[1]);
+                  adopt_above_stdio(owner_end, ends[0]) &&
+                  adopt_above_stdio(supervisor_end, ends[1]);
     int result = opened ? 0 : tsm_fail_errno("cannot start a pool");
     tsm_close_fd(&ends[0]);
     tsm_close_fd(&ends[1]);
@@ -125,18 +134,18 @@ static int open_socket(struct tsm_clofork_fd *near_end, struct tsm_clofork_fd *f
 static int launch(const struct tenshm_pool_options *options, struct tsm_clofork_fd *socket,
                   pid_t *supervisor)
 {
-    TSM_CLEANUP(tsm_clofork_close) struct tsm_clofork_fd far_end = {0};
-    TSM_TRY(open_socket(socket, &far_end));
-    struct tsm_pool_plan plan = {TSM_POOL_PROTOCOL, options->workers, options->restart,
-                                 options->max_failures ? options->max_failures
-                                                       : DEFAULT_MAX_FAILURES};
-    if (send(socket->fd, &plan, sizeof(plan), MSG_NOSIGNAL) < 0)
+    TSM_CLEANUP(tsm_clofork_close) struct tsm_clofork_fd supervisor_end = {0};
+    TSM_TRY(open_socket(socket, &supervisor_end));
+    struct tsm_pool_config config = {TSM_POOL_PROTOCOL, options->workers, options->restart,
+                                     options->max_failures ? options->max_failures
+                                                           : DEFAULT_MAX_FAILURES};
+    if (send(socket->fd, &config, sizeof(config), MSG_NOSIGNAL) < 0)
         return tsm_fail_errno("cannot start a pool");
     if (options->start == TENSHM_START_FORK)
-        return fork_self(options, &far_end, supervisor);
+        return fork_supervisor(options, &supervisor_end, supervisor);
     if (options->start == TENSHM_START_SPAWN)
-        return spawn_spawner(options, far_end.fd, supervisor);
-    return spawn_program(options->argv, options->environment, far_end.fd, supervisor);
+        return spawn_spawner(options, supervisor_end.fd, supervisor);
+    return spawn_program(options->argv, options->environment, supervisor_end.fd, supervisor);
 }
 
 int tsm_pool_launch(const struct tenshm_pool_options *options, struct tsm_clofork_fd *socket,

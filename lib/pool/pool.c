@@ -1,4 +1,4 @@
-/* The owner's side of a pool. */
+/* The public functions of a pool. Most run in its owner, and talk to the supervisor. */
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -13,12 +13,12 @@
 #include "pool/protocol.h"
 
 struct tenshm_pool {
-    struct tsm_clofork_fd socket; /* Closed in forked children, which do not own the pool. */
+    struct tsm_clofork_fd socket; /* Forked children close it, since they do not own the pool. */
     pid_t supervisor;
     char program[256];
-    bool answered; /* The supervisor has got as far as supervising. */
+    bool has_reported; /* A report has arrived, so the supervisor has finished loading. */
 
-    int outcome; /* Once no event can follow, what tenshm_pool_next() gives, and why. */
+    int outcome; /* Once the pool has ended, tenshm_pool_next() returns this, with `reason`. */
     char reason[TSM_ERROR_SIZE];
     struct tenshm_pool_event first_failure; /* Its status is 0 if no rank has failed. */
 };
@@ -50,12 +50,12 @@ int tenshm_pool_start(const struct tenshm_pool_options *options, struct tenshm_p
     return 0;
 }
 
-static void send_order(struct tenshm_pool *pool, struct tsm_pool_order order)
+static void send_command(struct tenshm_pool *pool, struct tsm_pool_command command)
 {
     int saved = errno;
-    /* Closing must not hang on a supervisor that has stopped reading; it is killed instead. */
-    int flags = MSG_NOSIGNAL | (order.kind == TSM_POOL_CLOSE ? MSG_DONTWAIT : 0);
-    while (pool->socket.open && send(pool->socket.fd, &order, sizeof(order), flags) < 0 &&
+    /* Closing must not hang if the supervisor has stopped reading. stop_supervisor() kills it. */
+    int flags = MSG_NOSIGNAL | (command.kind == TSM_POOL_CLOSE ? MSG_DONTWAIT : 0);
+    while (pool->socket.open && send(pool->socket.fd, &command, sizeof(command), flags) < 0 &&
            errno == EINTR)
         continue;
     errno = saved;
@@ -63,23 +63,30 @@ static void send_order(struct tenshm_pool *pool, struct tsm_pool_order order)
 
 void tenshm_pool_signal(struct tenshm_pool *pool, int pid, int number)
 {
-    send_order(pool, (struct tsm_pool_order){TSM_POOL_SIGNAL, pid, number});
+    send_command(pool, (struct tsm_pool_command){TSM_POOL_SIGNAL, pid, number});
 }
 
 void tenshm_pool_wind_down(struct tenshm_pool *pool)
 {
-    send_order(pool, (struct tsm_pool_order){TSM_POOL_WIND_DOWN});
+    send_command(pool, (struct tsm_pool_command){TSM_POOL_WIND_DOWN});
 }
 
-/* 0, -EOWNERDEAD once the supervisor has exited, -ETIMEDOUT or -EINTR. Sets no message. */
-static int receive(struct tenshm_pool *pool, int64_t deadline, struct tsm_pool_news *news)
+/*
+ * Returns 0, -ETIMEDOUT, -EINTR, or -EOWNERDEAD once the supervisor has exited. It sets no error
+ * message.
+ */
+static int receive_report(struct tenshm_pool *pool, int64_t deadline,
+                          struct tsm_pool_report *report)
 {
     for (;;) {
-        ssize_t size = recv(pool->socket.fd, news, sizeof(*news), MSG_DONTWAIT);
-        pool->answered |= size > 0;
+        ssize_t size = recv(pool->socket.fd, report, sizeof(*report), MSG_DONTWAIT);
+        pool->has_reported |= size > 0;
         if (size >= 0)
-            return size == sizeof(*news) ? 0 : -EOWNERDEAD;
-        /* It exited with orders unread. That is reported ahead of the news that it sent. */
+            return size == sizeof(*report) ? 0 : -EOWNERDEAD;
+        /*
+         * The supervisor exited with commands unread. The kernel says so before it delivers the
+         * reports that were already sent, so read again.
+         */
         if (errno == ECONNRESET)
             continue;
         if (errno != EAGAIN)
@@ -94,28 +101,29 @@ static int receive(struct tenshm_pool *pool, int64_t deadline, struct tsm_pool_n
     }
 }
 
-static int explain_last_news(const struct tenshm_pool *pool, const struct tsm_pool_news *news)
+static int fail_with_last_report(const struct tenshm_pool *pool,
+                                 const struct tsm_pool_report *report)
 {
-    if (news->kind == TSM_POOL_ALL_ENDED)
+    if (report->kind == TSM_POOL_ALL_ENDED)
         return tsm_fail(ECHILD, "all of the pool's workers have ended");
-    errno = news->error;
-    if (news->kind == TSM_POOL_NO_PROGRAM)
+    errno = report->error;
+    if (report->kind == TSM_POOL_EXEC_FAILED)
         return tsm_fail_errno("cannot run '%s'", pool->program);
     return tsm_fail_errno("cannot start a worker");
 }
 
-static int explain_silence(const struct tenshm_pool *pool)
+static int fail_supervisor_died(const struct tenshm_pool *pool)
 {
-    if (pool->answered)
+    if (pool->has_reported)
         return tsm_fail(EOWNERDEAD, "the pool's supervisor (pid %d) died, and its workers with it",
                         pool->supervisor);
     return tsm_fail(EOWNERDEAD, "the pool's supervisor (pid %d) ended before it started a worker",
                     pool->supervisor);
 }
 
-static int conclude(struct tenshm_pool *pool, int outcome)
+static int end_pool(struct tenshm_pool *pool, int outcome)
 {
-    send_order(pool, (struct tsm_pool_order){TSM_POOL_CLOSE});
+    send_command(pool, (struct tsm_pool_command){TSM_POOL_CLOSE});
     snprintf(pool->reason, sizeof(pool->reason), "%s", tenshm_error());
     return pool->outcome = outcome;
 }
@@ -127,19 +135,19 @@ static int next_event(struct tenshm_pool *pool, int64_t deadline, struct tenshm_
     if (pool->outcome)
         return tsm_fail(-pool->outcome, "%s", pool->reason);
 
-    struct tsm_pool_news news;
-    int result = receive(pool, deadline, &news);
+    struct tsm_pool_report report;
+    int result = receive_report(pool, deadline, &report);
     if (result == -ETIMEDOUT)
         return tsm_fail(ETIMEDOUT, "timed out waiting for the pool's workers");
     if (result == -EINTR)
         return tsm_fail(EINTR, "interrupted while waiting for the pool's workers");
     if (result < 0)
-        return conclude(pool, explain_silence(pool));
-    if (news.kind == TSM_POOL_ALL_ENDED)
-        pool->first_failure = news.event;
-    if (news.kind != TSM_POOL_EVENT)
-        return conclude(pool, explain_last_news(pool, &news));
-    *out = news.event;
+        return end_pool(pool, fail_supervisor_died(pool));
+    if (report.kind == TSM_POOL_ALL_ENDED)
+        pool->first_failure = report.event;
+    if (report.kind != TSM_POOL_EVENT)
+        return end_pool(pool, fail_with_last_report(pool, &report));
+    *out = report.event;
     return 0;
 }
 
@@ -168,23 +176,23 @@ int tenshm_pool_fd(const struct tenshm_pool *pool)
     return pool->socket.open ? pool->socket.fd : -1;
 }
 
-/* Whether the supervisor exits by `deadline`. */
+/* Returns whether the supervisor exits by `deadline`. Its remaining reports are discarded. */
 static bool await_exit(struct tenshm_pool *pool, int64_t deadline)
 {
-    struct tsm_pool_news news;
+    struct tsm_pool_report report;
     int result;
-    while ((result = receive(pool, deadline, &news)) == 0 || result == -EINTR)
+    while ((result = receive_report(pool, deadline, &report)) == 0 || result == -EINTR)
         continue;
     return result == -EOWNERDEAD;
 }
 
-static void dismiss_supervisor(struct tenshm_pool *pool)
+static void stop_supervisor(struct tenshm_pool *pool)
 {
-    send_order(pool, (struct tsm_pool_order){TSM_POOL_CLOSE});
+    send_command(pool, (struct tsm_pool_command){TSM_POOL_CLOSE});
     /* A fork server that is still loading has no workers, and is not worth waiting for. */
     bool exited = await_exit(pool, tsm_now() + 50 * TSM_MILLISECOND) ||
-                  (pool->answered && await_exit(pool, tsm_now() + 5 * TSM_POOL_GRACE));
-    if (!exited) /* Its socket is open, so the pid is still its own. */
+                  (pool->has_reported && await_exit(pool, tsm_now() + 5 * TSM_POOL_GRACE));
+    if (!exited) /* Its socket is still open, so the pid has not been reused. */
         kill(pool->supervisor, SIGKILL);
     while (waitpid(pool->supervisor, NULL, 0) < 0 && errno == EINTR)
         continue;
@@ -195,7 +203,7 @@ void tenshm_pool_close(struct tenshm_pool *pool)
     if (!pool)
         return;
     if (pool->socket.open)
-        dismiss_supervisor(pool);
+        stop_supervisor(pool);
     tsm_clofork_close(&pool->socket);
     free(pool);
 }

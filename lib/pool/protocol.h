@@ -1,6 +1,10 @@
 /*
- * What a pool's owner and its supervisor say to each other, a packet at a time. Each end of the
- * socket is open in one process only, so its closing proves that process's death.
+ * The packets that a pool's owner and its supervisor exchange.
+ *
+ * The owner (pool.c) starts one supervisor (launch.c), and sends it a config and then commands. The
+ * supervisor (supervisor.c) forks the workers, and sends back a report whenever one starts or ends.
+ * Each end of their socket is open in only one process, so when an end closes, that process is
+ * gone.
  */
 #pragma once
 
@@ -9,34 +13,42 @@
 #include "core/os/wait.h"
 #include "tenshm.h"
 
-#define TSM_POOL_SOCKET "TENSHM_POOL_SOCKET" /* In a spawned supervisor's environment. */
-#define TSM_POOL_GRACE TSM_SECOND            /* From SIGTERM to SIGKILL. */
+/* This environment variable gives a spawned supervisor the number of its socket. */
+#define TSM_POOL_SOCKET "TENSHM_POOL_SOCKET"
+#define TSM_POOL_GRACE TSM_SECOND /* The time between SIGTERM and SIGKILL. */
 #define TSM_POOL_PROTOCOL 2
 
 /* The owner's first packet. */
-struct tsm_pool_plan {
+struct tsm_pool_config {
     uint32_t protocol;
     uint32_t workers;
     uint32_t restart;
     uint32_t max_failures;
 };
 
-/* The owner's other packets. */
-struct tsm_pool_order {
+/* Each later packet from the owner. */
+struct tsm_pool_command {
     enum { TSM_POOL_SIGNAL, TSM_POOL_WIND_DOWN, TSM_POOL_CLOSE } kind;
     int pid;
     int signal;
 };
 
-/* The supervisor's packets. A worker that cannot run its program sends TSM_POOL_NO_PROGRAM. */
-struct tsm_pool_news {
-    enum { TSM_POOL_EVENT, TSM_POOL_ALL_ENDED, TSM_POOL_NO_PROCESS, TSM_POOL_NO_PROGRAM } kind;
+/*
+ * Each packet to the owner. All come from the supervisor, except TSM_POOL_EXEC_FAILED, which a
+ * spawned worker sends itself if it cannot run its program.
+ */
+struct tsm_pool_report {
+    enum { TSM_POOL_EVENT, TSM_POOL_ALL_ENDED, TSM_POOL_FORK_FAILED, TSM_POOL_EXEC_FAILED } kind;
     int error;
-    struct tenshm_pool_event event; /* With TSM_POOL_ALL_ENDED, the first rank that failed. */
+    /* With TSM_POOL_ALL_ENDED, this is the first rank that failed. */
+    struct tenshm_pool_event event;
 };
 
-/* The socket that a spawned supervisor was given. */
+/* Get the socket that TSM_POOL_SOCKET names, in a spawned supervisor. */
 int tsm_pool_inherit_socket(int *out);
 
-/* Supervise, and exit. Returns 0 in each worker, with `socket` still open, or else an error. */
+/*
+ * Turn this process into the supervisor, which exits when the pool has ended. The call returns 0 in
+ * each new worker, with `socket` still open. In the supervisor it returns only if the setup fails.
+ */
 int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank);

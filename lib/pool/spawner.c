@@ -1,4 +1,7 @@
-/* tenshm-spawner PROGRAM...: the supervisor of spawned workers, small whatever its owner's size. */
+/*
+ * tenshm-spawner PROGRAM... is the supervisor of spawned workers. It is a program of its own, so
+ * that it stays small however large the pool's owner is.
+ */
 #include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -6,7 +9,7 @@
 #include "core/error.h"
 #include "pool/protocol.h"
 
-enum { NO_PROGRAM = 127 };
+enum { EXEC_FAILED_STATUS = 127 };
 
 int main(int argc, char **argv)
 {
@@ -18,7 +21,7 @@ int main(int argc, char **argv)
         return 1;
     }
     execvp(argv[1], argv + 1);
-    struct tsm_pool_news news = {.kind = TSM_POOL_NO_PROGRAM, .error = errno};
-    send(socket, &news, sizeof(news), MSG_NOSIGNAL);
-    return NO_PROGRAM;
+    struct tsm_pool_report report = {.kind = TSM_POOL_EXEC_FAILED, .error = errno};
+    send(socket, &report, sizeof(report), MSG_NOSIGNAL);
+    return EXEC_FAILED_STATUS;
 }

@@ -1,6 +1,9 @@
 /*
- * The process between a pool's owner and its workers. It forks them from one thread that lasts as
- * long as it does, which is what PR_SET_PDEATHSIG needs, and it never blocks on the owner.
+ * The supervisor is the process between a pool's owner and its workers. It starts the workers,
+ * replaces them, and kills them if the owner dies. It never blocks on the owner.
+ *
+ * PR_SET_PDEATHSIG fires when the thread that forked a process ends. The supervisor therefore forks
+ * all workers from one thread, which lasts as long as the supervisor does.
  */
 #include <fcntl.h>
 #include <limits.h>
@@ -16,39 +19,53 @@
 
 #include "pool/backlog.h"
 
+/* A worker that fails sooner than this after its start counts towards `max_failures`. */
 #define SHORT_LIFE (10 * TSM_SECOND)
-#define PAUSE (10 * TSM_MILLISECOND) /* Between a rank's starts, and more for each failure. */
-enum { MOST_PAUSES = 10 };
+/*
+ * This is the least time between two starts of a rank. After a failure, the rank also waits this
+ * long for each failure in a row, up to MAX_RESTART_DELAYS of them.
+ */
+#define RESTART_DELAY (10 * TSM_MILLISECOND)
+enum { MAX_RESTART_DELAYS = 10 };
 
 struct rank {
-    pid_t pid;     /* Or 0. Until it is reaped, no other process or group can have the number. */
-    int64_t due;   /* When to start its next worker, or TSM_NEVER. */
-    int64_t since; /* When its worker started, or ended. */
+    /*
+     * The worker's pid, or 0 if there is none. No other process or process group can get this
+     * number until the worker is reaped.
+     */
+    pid_t pid;
+    int64_t start_at;   /* When to start its next worker, or TSM_NEVER. */
+    int64_t changed_at; /* When its worker last started or ended. */
     unsigned failures;
+    /* tenshm sent the worker a signal to end it, so its death does not count as a failure. */
     bool signalled;
-    int lifeline; /* While it has a pid; see hold_lifeline(). */
-    int status;   /* Of its last worker, once that has ended. */
+    int kill_pipe; /* Open while there is a worker; see arm_kill_pipe(). */
+    int status;    /* The status of its last worker, once that has ended. */
 };
 
 struct supervisor {
     int socket;
     pid_t pid;
-    struct tsm_pool_plan plan;
+    struct tsm_pool_config config;
     struct rank *ranks;
     unsigned running;
-    bool closing;    /* The owner wants no more news. */
+    bool closing;    /* The owner wants no more reports. */
     int64_t kill_at; /* The end of the grace period, or TSM_NEVER. */
     struct tsm_backlog backlog;
 
+    /* The supervisor changes these settings for itself, and each worker gets them back. */
     sigset_t worker_mask;
     struct sigaction worker_sigchld;
     struct rlimit worker_files;
 };
 
-/* An eventfd, since any thread of a fork server may be the one to take SIGCHLD. */
+/*
+ * The SIGCHLD handler writes to this eventfd to wake the main loop. An interrupted poll() would not
+ * be enough, because in a fork server any thread may receive the signal.
+ */
 static int child_ended = -1;
 
-static void note_child(int number)
+static void on_sigchld(int number)
 {
     (void)number;
     int saved = errno;
@@ -58,7 +75,7 @@ static void note_child(int number)
 
 static void signal_workers(struct supervisor *self, pid_t pid, int number)
 {
-    for (struct rank *rank = self->ranks; rank < self->ranks + self->plan.workers; rank++) {
+    for (struct rank *rank = self->ranks; rank < self->ranks + self->config.workers; rank++) {
         if (rank->pid == 0 || (pid != 0 && pid != rank->pid))
             continue;
         rank->signalled |= number == SIGKILL || number == SIGTERM || number == SIGINT;
@@ -70,9 +87,9 @@ static void signal_workers(struct supervisor *self, pid_t pid, int number)
 
 static void wind_down(struct supervisor *self)
 {
-    self->plan.restart = TENSHM_RESTART_NEVER;
-    for (unsigned i = 0; i < self->plan.workers; i++)
-        self->ranks[i].due = TSM_NEVER;
+    self->config.restart = TENSHM_RESTART_NEVER;
+    for (unsigned i = 0; i < self->config.workers; i++)
+        self->ranks[i].start_at = TSM_NEVER;
 }
 
 static void end_workers(struct supervisor *self, int number)
@@ -83,56 +100,60 @@ static void end_workers(struct supervisor *self, int number)
         self->kill_at = tsm_now() + TSM_POOL_GRACE;
 }
 
-static void tell(struct supervisor *self, struct tsm_pool_news news)
+static void queue_report(struct supervisor *self, struct tsm_pool_report report)
 {
-    if (!tsm_backlog_add(&self->backlog, news))
+    if (!tsm_backlog_add(&self->backlog, report))
         _exit(1);
 }
 
-/* When the worker that has just ended with `status` is to be replaced, or TSM_NEVER. */
-static int64_t plan_replacement(const struct supervisor *self, struct rank *rank, int status)
+/* Returns when to replace the worker that has just ended with `status`, or TSM_NEVER. */
+static int64_t schedule_replacement(const struct supervisor *self, struct rank *rank, int status)
 {
     int64_t now = tsm_now();
-    if (status == 0 || now - rank->since >= SHORT_LIFE)
+    if (status == 0 || now - rank->changed_at >= SHORT_LIFE)
         rank->failures = 0;
     else if (!rank->signalled)
         rank->failures++;
 
-    bool wanted = self->plan.restart == TENSHM_RESTART_ALWAYS ||
-                  (self->plan.restart == TENSHM_RESTART_FAILED && status != 0);
-    if (!wanted || rank->failures >= self->plan.max_failures)
+    bool wanted = self->config.restart == TENSHM_RESTART_ALWAYS ||
+                  (self->config.restart == TENSHM_RESTART_FAILED && status != 0);
+    if (!wanted || rank->failures >= self->config.max_failures)
         return TSM_NEVER;
-    return (int64_t)tsm_max(rank->since + PAUSE,
-                            now + tsm_min(rank->failures, MOST_PAUSES) * PAUSE);
+    return (int64_t)tsm_max(rank->changed_at + RESTART_DELAY,
+                            now + tsm_min(rank->failures, MAX_RESTART_DELAYS) * RESTART_DELAY);
 }
 
-static void bury(struct supervisor *self, unsigned index, int status)
+static void record_exit(struct supervisor *self, unsigned index, int status)
 {
     struct rank *rank = &self->ranks[index];
-    kill(-rank->pid, SIGKILL); /* Whatever it left running. */
-    rank->due = plan_replacement(self, rank, status);
-    struct tenshm_pool_event event = {index, rank->pid, true, rank->due != TSM_NEVER, status};
-    tell(self, (struct tsm_pool_news){.kind = TSM_POOL_EVENT, .event = event});
-    close(rank->lifeline);
+    kill(-rank->pid, SIGKILL); /* Kill any processes that the worker left running. */
+    rank->start_at = schedule_replacement(self, rank, status);
+    struct tenshm_pool_event event = {index, rank->pid, true, rank->start_at != TSM_NEVER, status};
+    queue_report(self, (struct tsm_pool_report){.kind = TSM_POOL_EVENT, .event = event});
+    close(rank->kill_pipe);
     rank->pid = 0;
     rank->status = status;
-    rank->since = tsm_now();
+    rank->changed_at = tsm_now();
     self->running--;
 }
 
-/* Judged only at the end, since winding down can cancel a replacement that was announced. */
+/*
+ * Find the rank that failed first and was not replaced. This is decided only at the end, because
+ * winding down can cancel a replacement that was already reported.
+ */
 static struct tenshm_pool_event first_failure(const struct supervisor *self)
 {
     struct tenshm_pool_event first = {0};
-    for (unsigned i = 0; i < self->plan.workers; i++) {
+    for (unsigned i = 0; i < self->config.workers; i++) {
         const struct rank *rank = &self->ranks[i];
-        if (rank->status != 0 && (!first.ended || rank->since < self->ranks[first.rank].since))
+        if (rank->status != 0 &&
+            (!first.ended || rank->changed_at < self->ranks[first.rank].changed_at))
             first = (struct tenshm_pool_event){.rank = i, .ended = true, .status = rank->status};
     }
     return first;
 }
 
-static void reap(struct supervisor *self)
+static void reap_workers(struct supervisor *self)
 {
     eventfd_t count;
     if (eventfd_read(child_ended, &count) < 0)
@@ -141,21 +162,23 @@ static void reap(struct supervisor *self)
         siginfo_t child = {0};
         if (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || child.si_pid == 0)
             return;
-        for (unsigned i = 0; i < self->plan.workers; i++)
+        for (unsigned i = 0; i < self->config.workers; i++)
             if (self->ranks[i].pid == child.si_pid)
-                bury(self, i, child.si_code == CLD_EXITED ? child.si_status : -child.si_status);
+                record_exit(self, i,
+                            child.si_code == CLD_EXITED ? child.si_status : -child.si_status);
         waitpid(child.si_pid, NULL, 0);
     }
 }
 
-static void take_orders(struct supervisor *self)
+static void handle_commands(struct supervisor *self)
 {
-    struct tsm_pool_order order;
+    struct tsm_pool_command command;
     ssize_t size;
-    while ((size = recv(self->socket, &order, sizeof(order), MSG_DONTWAIT)) == sizeof(order)) {
-        if (order.kind == TSM_POOL_SIGNAL) {
-            signal_workers(self, order.pid, order.signal);
-        } else if (order.kind == TSM_POOL_WIND_DOWN) {
+    while ((size = recv(self->socket, &command, sizeof(command), MSG_DONTWAIT)) ==
+           sizeof(command)) {
+        if (command.kind == TSM_POOL_SIGNAL) {
+            signal_workers(self, command.pid, command.signal);
+        } else if (command.kind == TSM_POOL_WIND_DOWN) {
             wind_down(self);
         } else {
             self->closing = true;
@@ -178,14 +201,15 @@ static void export_number(const char *name, unsigned value)
 }
 
 /*
- * PR_SET_PDEATHSIG spares what a worker has started. So each worker also keeps a pipe whose other
- * end only the supervisor has, and asks the kernel to kill its group when that end closes.
+ * PR_SET_PDEATHSIG kills a worker when the supervisor dies, but not the processes that the worker
+ * has started. So each worker also keeps a pipe whose other end only the supervisor has, and asks
+ * the kernel to send SIGKILL to its whole process group when that end closes.
  */
-static void hold_lifeline(const struct supervisor *self, const int ends[2])
+static void arm_kill_pipe(const struct supervisor *self, const int ends[2])
 {
-    for (unsigned i = 0; i < self->plan.workers; i++)
+    for (unsigned i = 0; i < self->config.workers; i++)
         if (self->ranks[i].pid != 0)
-            close(self->ranks[i].lifeline);
+            close(self->ranks[i].kill_pipe);
     close(ends[1]);
     fcntl(ends[0], F_SETOWN, -getpid());
     fcntl(ends[0], F_SETSIG, SIGKILL);
@@ -194,50 +218,51 @@ static void hold_lifeline(const struct supervisor *self, const int ends[2])
     setrlimit(RLIMIT_NOFILE, &self->worker_files);
 }
 
-static void become_worker(struct supervisor *self, unsigned index, const int lifeline[2])
+static void become_worker(struct supervisor *self, unsigned index, const int kill_pipe[2])
 {
     setpgid(0, 0);
-    hold_lifeline(self, lifeline);
+    arm_kill_pipe(self, kill_pipe);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != self->pid)
         _exit(1);
     export_number("TENSHM_RANK", index);
-    export_number("TENSHM_WORKERS", self->plan.workers);
+    export_number("TENSHM_WORKERS", self->config.workers);
     sigaction(SIGCHLD, &self->worker_sigchld, NULL);
     close(tsm_take_fd(&child_ended));
-    free(self->backlog.news);
+    free(self->backlog.reports);
     pthread_sigmask(SIG_SETMASK, &self->worker_mask, NULL);
 }
 
-/* True in the new worker. */
+/* Returns true in the new worker, and false in the supervisor. */
 static bool start_worker(struct supervisor *self, unsigned index, int (*fork_worker)(void))
 {
-    int lifeline[2] = {-1, -1};
-    pid_t pid = pipe2(lifeline, O_CLOEXEC) < 0 ? -1 : fork_worker();
+    int kill_pipe[2] = {-1, -1};
+    pid_t pid = pipe2(kill_pipe, O_CLOEXEC) < 0 ? -1 : fork_worker();
     if (pid == 0) {
-        become_worker(self, index, lifeline);
+        become_worker(self, index, kill_pipe);
         return true;
     }
-    tsm_close_fd(&lifeline[0]);
+    tsm_close_fd(&kill_pipe[0]);
     if (pid < 0) {
-        tell(self, (struct tsm_pool_news){.kind = TSM_POOL_NO_PROCESS, .error = errno});
-        tsm_close_fd(&lifeline[1]);
+        queue_report(self, (struct tsm_pool_report){.kind = TSM_POOL_FORK_FAILED, .error = errno});
+        tsm_close_fd(&kill_pipe[1]);
         end_workers(self, SIGTERM);
         return false;
     }
-    setpgid(pid, pid); /* Both do it, so that the group exists whichever runs first. */
+    /* The worker does this too, so that the group exists whichever runs first. */
+    setpgid(pid, pid);
     struct rank *rank = &self->ranks[index];
-    *rank = (struct rank){pid, TSM_NEVER, tsm_now(), rank->failures, .lifeline = lifeline[1]};
+    *rank = (struct rank){pid, TSM_NEVER, tsm_now(), rank->failures, .kill_pipe = kill_pipe[1]};
     self->running++;
-    tell(self, (struct tsm_pool_news){.kind = TSM_POOL_EVENT, .event = {index, pid}});
+    queue_report(self, (struct tsm_pool_report){.kind = TSM_POOL_EVENT, .event = {index, pid}});
     return false;
 }
 
-static unsigned first_due(const struct supervisor *self)
+static unsigned next_rank_to_start(const struct supervisor *self)
 {
     unsigned first = 0;
-    for (unsigned i = 1; i < self->plan.workers; i++)
-        if (self->ranks[i].due < self->ranks[first].due)
+    for (unsigned i = 1; i < self->config.workers; i++)
+        if (self->ranks[i].start_at < self->ranks[first].start_at)
             first = i;
     return first;
 }
@@ -250,51 +275,58 @@ static void sleep_until(const struct supervisor *self, int64_t until)
     poll(sources, TSM_COUNT(sources), milliseconds);
 }
 
-/* Returns only in a worker. */
+/* The supervisor's main loop. It returns only in a new worker, and gives that worker's rank. */
 static unsigned supervise(struct supervisor *self, int (*fork_worker)(void))
 {
     for (bool all_ended = false;;) {
         if (self->socket >= 0)
-            take_orders(self);
-        reap(self);
+            handle_commands(self);
+        reap_workers(self);
         if (tsm_now() >= self->kill_at) {
             signal_workers(self, 0, SIGKILL);
             self->kill_at = TSM_NEVER;
         }
 
-        unsigned next = first_due(self);
-        int64_t due = self->ranks[next].due;
-        if (due <= tsm_now() && start_worker(self, next, fork_worker))
+        unsigned next = next_rank_to_start(self);
+        int64_t start_at = self->ranks[next].start_at;
+        if (start_at <= tsm_now() && start_worker(self, next, fork_worker))
             return next;
-        if (due == TSM_NEVER && self->running == 0 && !all_ended) {
+        if (start_at == TSM_NEVER && self->running == 0 && !all_ended) {
             all_ended = true;
-            tell(self, (struct tsm_pool_news){TSM_POOL_ALL_ENDED, .event = first_failure(self)});
+            queue_report(
+                self, (struct tsm_pool_report){TSM_POOL_ALL_ENDED, .event = first_failure(self)});
         }
         tsm_backlog_send(&self->backlog, self->socket);
         if (self->closing)
             tsm_backlog_clear(&self->backlog);
         if (all_ended && self->backlog.count == 0)
             _exit(0);
-        sleep_until(self, due < self->kill_at ? due : self->kill_at);
+        sleep_until(self, start_at < self->kill_at ? start_at : self->kill_at);
     }
 }
 
-/* Only its owner's death or word ends a supervisor, so that it is there to end the workers. */
-static void take_signals(struct supervisor *self)
+/*
+ * Block every signal but SIGCHLD. A signal must not end the supervisor, because it has to stay to
+ * end the workers when the owner closes the pool or dies.
+ */
+static void set_up_signals(struct supervisor *self)
 {
     sigset_t all_but_children;
     sigfillset(&all_but_children);
     sigdelset(&all_but_children, SIGCHLD);
     pthread_sigmask(SIG_SETMASK, &all_but_children, &self->worker_mask);
-    struct sigaction action = {.sa_handler = note_child, .sa_flags = SA_RESTART | SA_NOCLDSTOP};
+    struct sigaction action = {.sa_handler = on_sigchld, .sa_flags = SA_RESTART | SA_NOCLDSTOP};
     sigaction(SIGCHLD, &action, &self->worker_sigchld);
 }
 
-/* Outside the terminal's foreground group, reading it would stop a worker. */
-static int close_input(void)
+/*
+ * Make /dev/null the standard input. Workers are outside the terminal's foreground process group,
+ * so reading from the terminal would stop them.
+ */
+static int redirect_stdin(void)
 {
     int null;
-    do /* Closed outputs are filled too, so that no lifeline takes their place. */
+    do /* This also fills a closed stdout or stderr, so that no kill pipe takes its number. */
         null = open("/dev/null", O_RDWR);
     while (null >= 0 && null <= STDERR_FILENO);
     if (null < 0 || dup2(null, STDIN_FILENO) < 0)
@@ -306,21 +338,22 @@ static int close_input(void)
 int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank)
 {
     struct supervisor self = {.socket = socket, .pid = getpid(), .kill_at = TSM_NEVER};
-    if (recv(socket, &self.plan, sizeof(self.plan), MSG_DONTWAIT) != sizeof(self.plan) ||
-        self.plan.protocol != TSM_POOL_PROTOCOL)
+    if (recv(socket, &self.config, sizeof(self.config), MSG_DONTWAIT) != sizeof(self.config) ||
+        self.config.protocol != TSM_POOL_PROTOCOL)
         return tsm_fail(EPROTO, "the pool's owner is gone, or uses another version of tenshm");
-    TSM_AUTO_FREE struct rank *ranks = self.ranks = calloc(self.plan.workers, sizeof(*ranks));
+    TSM_AUTO_FREE struct rank *ranks = self.ranks = calloc(self.config.workers, sizeof(*ranks));
     if (!ranks)
         return tsm_fail_memory();
-    TSM_TRY(close_input());
+    TSM_TRY(redirect_stdin());
     child_ended = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (child_ended < 0)
         return tsm_fail_errno("cannot watch workers");
 
-    getrlimit(RLIMIT_NOFILE, &self.worker_files); /* It needs a descriptor for each worker. */
-    rlim_t most_files = self.worker_files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){most_files, most_files});
-    take_signals(&self);
+    /* Raise the limit on open files, because the supervisor needs one for each worker. */
+    getrlimit(RLIMIT_NOFILE, &self.worker_files);
+    rlim_t max_files = self.worker_files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){max_files, max_files});
+    set_up_signals(&self);
     *rank = supervise(&self, fork_worker ? fork_worker : fork);
     return 0;
 }

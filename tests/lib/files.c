@@ -1,5 +1,7 @@
-/* Loading and saving from C, on the host and on a GPU. tests/command/formats has the formats in
- * detail. */
+/*
+ * Loading and saving through the C interface, on the host or with -DON_GPU. The tests in
+ * tests/command/formats cover each format in detail.
+ */
 #include <byteswap.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -79,9 +81,9 @@ static uint32_t *random_words(size_t count)
 
 static const char *const saved_names[] = {"a.safetensors", "a.safetensors.lz4"};
 
-/* Its size in words is the parameter, and it has every kind of array. */
-static struct tenshm_dataset *create_mixture(struct tenshm_array arrays[5], uint32_t *words,
-                                             size_t count)
+/* Create a dataset with every kind of array. The array "large" has `count` words. */
+static struct tenshm_dataset *create_every_kind(struct tenshm_array arrays[5], uint32_t *words,
+                                                size_t count)
 {
     static int64_t offsets[] = {0, 3, 3, 8};
     arrays[0] = vector_of("odd", TENSHM_U8, 7, words);
@@ -104,7 +106,7 @@ START_TEST(saved_dataset_loads_as_it_was)
     enum { WORDS = 2500001 };
     struct tenshm_array arrays[5];
     TSM_AUTO_FREE uint32_t *words = random_words(WORDS);
-    struct tenshm_dataset *dataset = create_mixture(arrays, words, WORDS), *loaded;
+    struct tenshm_dataset *dataset = create_every_kind(arrays, words, WORDS), *loaded;
     ASSERT_OK(tenshm_dataset_save(dataset, saved_names[_i], NULL));
     ASSERT_OK(load("again", saved_names[_i], &on_device, &loaded));
     for (size_t i = 0; i < TSM_COUNT(arrays); i++)
@@ -118,7 +120,7 @@ START_TEST(saved_dataset_loads_as_it_was)
 }
 END_TEST
 
-static void feed_fifo(void *path)
+static void copy_to_fifo(void *path)
 {
     execlp("cp", "cp", path, "fifo", NULL);
     REQUIRE(false);
@@ -138,12 +140,12 @@ START_TEST(swapped_and_transposed_arrays_arrive_from_files_and_pipes)
     write_npy("swapped", "{'descr': '>u4', 'fortran_order': False, 'shape': (3001, 803)}", stored,
               sizeof(*stored) * WORDS);
     REQUIRE(mkfifo("fifo", 0600) == 0);
-    pid_t feeder = child_start(feed_fifo, _i ? "fortran" : "swapped");
+    pid_t writer = child_start(copy_to_fifo, _i ? "fortran" : "swapped");
 
     const struct tenshm_source sources[] = {{"fortran", "a"}, {"swapped", "b"}, {"fifo", "c"}};
     struct tenshm_dataset *dataset;
     ASSERT_OK(tenshm_dataset_load("set", sources, TSM_COUNT(sources), &on_device, 0, &dataset));
-    child_join(feeder);
+    child_join(writer);
     for (size_t i = 0; i < TSM_COUNT(sources); i++) {
         struct tenshm_array expected =
             matrix_of(sources[i].array, TENSHM_U32, ROWS, COLUMNS, words);
@@ -182,17 +184,17 @@ START_TEST(weights_take_new_versions_and_keep_their_metadata)
 }
 END_TEST
 
-/* Runs while a load waits for the last bytes in its pipe. */
-static int create_rival(void *writer, uint64_t done, uint64_t total)
+/* This progress callback runs while a load waits for the last bytes in its pipe. */
+static int create_weights_meanwhile(void *writer, uint64_t done, uint64_t total)
 {
     (void)done, (void)total;
     if (*(int *)writer < 0)
         return 0;
     struct tenshm_array array = vector_of("number", TENSHM_I32, 1, &(int){1});
     struct tenshm_dataset_options options = {TENSHM_KEEP, DEVICE};
-    struct tenshm_weights *rival;
-    REQUIRE(tenshm_weights_create("policy", &array, 1, &options, &rival) == 0);
-    tenshm_weights_close(rival);
+    struct tenshm_weights *weights;
+    REQUIRE(tenshm_weights_create("policy", &array, 1, &options, &weights) == 0);
+    tenshm_weights_close(weights);
     REQUIRE(write(*(int *)writer, &(int){2}, sizeof(int)) == sizeof(int));
     tsm_close_fd(writer);
     return 0;
@@ -207,7 +209,7 @@ START_TEST(load_becomes_a_version_of_weights_that_were_created_meanwhile)
     ssize_t header = read(fd, file, sizeof(file)) - (ssize_t)sizeof(int);
     ck_assert(header > 0 && pipe(ends) == 0 && write(ends[1], file, header) == header);
     snprintf(path, sizeof(path), "/dev/fd/%d", ends[0]);
-    struct tenshm_load_options options = {{0, DEVICE}, {create_rival, &ends[1]}};
+    struct tenshm_load_options options = {{0, DEVICE}, {create_weights_meanwhile, &ends[1]}};
     struct tenshm_weights *weights;
     struct tenshm_dataset *mapped;
     ASSERT_OK(tenshm_weights_load("policy", &(struct tenshm_source){path, "number"}, 1, &options,
@@ -236,7 +238,7 @@ static void write_file(const char *path, const void *bytes, size_t size)
     REQUIRE(write(fd, bytes, size) == (ssize_t)size && ftruncate(fd, (off_t)size) == 0);
 }
 
-static void load_and_tell_id(void *unused)
+static void load_and_send_id(void *unused)
 {
     (void)unused;
     struct tenshm_dataset *dataset;
@@ -247,13 +249,13 @@ static void load_and_tell_id(void *unused)
 
 START_TEST(processes_that_load_at_once_share_one_dataset)
 {
-    uint64_t told[16];
+    uint64_t received[16];
     write_number("n.npy", 7);
     ids = gate_new();
-    run_children(TSM_COUNT(told), load_and_tell_id, NULL);
-    ck_assert_int_eq(read(ids.fds[0], told, sizeof(told)), sizeof(told));
-    for (size_t i = 1; i < TSM_COUNT(told); i++)
-        ck_assert_uint_eq(told[i], told[0]);
+    run_children(TSM_COUNT(received), load_and_send_id, NULL);
+    ck_assert_int_eq(read(ids.fds[0], received, sizeof(received)), sizeof(received));
+    for (size_t i = 1; i < TSM_COUNT(received); i++)
+        ck_assert_uint_eq(received[i], received[0]);
 }
 END_TEST
 
@@ -329,7 +331,7 @@ static void assert_only_the_old_file_is_there(void)
     struct tenshm_dataset *dataset;
     ASSERT_OK(load(NULL, "n.safetensors", NULL, &dataset));
     ck_assert_int_eq(number_in(dataset), 1);
-    ck_assert_uint_eq(count_files("*"), 3); /* With . and .. */
+    ck_assert_uint_eq(count_files("*"), 3); /* The count includes . and .. */
     tenshm_dataset_close(dataset);
 }
 
@@ -357,11 +359,11 @@ START_TEST(failed_save_leaves_the_old_file_and_no_other)
 }
 END_TEST
 
-static size_t make_seed(int kind, char *bytes, size_t capacity)
+static size_t save_sample(int kind, char *bytes, size_t capacity)
 {
     struct tenshm_array arrays[5];
     TSM_AUTO_FREE uint32_t *words = random_words(40);
-    struct tenshm_dataset *dataset = create_mixture(arrays, words, 40);
+    struct tenshm_dataset *dataset = create_every_kind(arrays, words, 40);
     const char *path = kind < 2 ? saved_names[kind] : "a.npy";
     ASSERT_OK(kind < 2 ? tenshm_dataset_save(dataset, path, NULL)
                        : tenshm_array_save(&arrays[4], path));
@@ -386,7 +388,7 @@ static bool is_refused_in_one_line(const char *bytes, size_t size)
 START_TEST(every_truncation_is_refused_and_no_mutation_does_harm)
 {
     char seed[4096], mutant[sizeof(seed)];
-    size_t size = make_seed(_i, seed, sizeof(seed));
+    size_t size = save_sample(_i, seed, sizeof(seed));
     REQUIRE(!is_refused_in_one_line(seed, size));
     for (size_t kept = 0; kept < size; kept++)
         REQUIRE(is_refused_in_one_line(seed, kept));

@@ -1,4 +1,6 @@
-/* The trainer's C interface, on the CPU or with -DON_GPU. Python's tests compare it with PyTorch.
+/*
+ * The trainer's C interface, on the CPU or with -DON_GPU. tests/python/test_train.py compares its
+ * results with PyTorch's.
  */
 #include <math.h>
 #include <sys/stat.h>
@@ -159,15 +161,15 @@ START_TEST(a_trial_that_diverges_harms_no_other)
 {
     options.optimizer = TENSHM_SGD;
     options.activation = "none";
-    const struct tenshm_trainer *calm = train();
+    const struct tenshm_trainer *stable = train();
     options.learning_rates = (double[]){rates[0], 1e12, rates[2]};
     options.out = "out";
-    const struct tenshm_trainer *wild = train();
+    const struct tenshm_trainer *unstable = train();
     for (size_t i = 0; i < 12; i++) {
         bool diverges = i % 6 / 2 == 1;
-        ck_assert_int_eq(trial_of(wild, i)->diverged, diverges);
-        ck_assert_uint_eq(trial_of(wild, i)->epochs, diverges ? 0 : 3);
-        ck_assert(diverges || same_arrays(weights_of(calm, i), weights_of(wild, i)));
+        ck_assert_int_eq(trial_of(unstable, i)->diverged, diverges);
+        ck_assert_uint_eq(trial_of(unstable, i)->epochs, diverges ? 0 : 3);
+        ck_assert(diverges || same_arrays(weights_of(stable, i), weights_of(unstable, i)));
     }
     ck_assert_int_eq(access("out/trial-1.safetensors", F_OK), 0);
     ck_assert_int_eq(access("out/trial-2.safetensors", F_OK), -1);
