@@ -5,7 +5,7 @@
 
 #include "core/util.h"
 #include "cuda/driver.h"
-#include "cuda/rows.h"
+#include "cuda/scattered-rows.h"
 
 /* All zeros is closed. */
 struct tsm_lane {

@@ -1,7 +1,7 @@
 // The dense engine's kernels. They can read requests and write answers straight over PCIe, so a
 // batch of small requests needs no copy calls.
 #include "cuda/elements.cuh"
-#include "cuda/rows.cuh"
+#include "cuda/completion.cuh"
 #include "engines/dense/activation.h"
 #include "engines/dense/kernels.h"
 

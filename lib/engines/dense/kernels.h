@@ -1,7 +1,7 @@
 /* The arguments of kernels.cu, as the host passes them. */
 #pragma once
 
-#include "cuda/rows.h"
+#include "cuda/scattered-rows.h"
 
 #define TSM_DENSE_THREADS 256
 /* The columns of one row that a block takes. */

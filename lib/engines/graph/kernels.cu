@@ -1,5 +1,5 @@
 // Moving data into a graph's memory and out of it. blockIdx.y is the piece or the span.
-#include "cuda/rows.cuh"
+#include "cuda/completion.cuh"
 #include "engines/graph/kernels.h"
 
 // Copies the whole units, and gives how many bytes those were.

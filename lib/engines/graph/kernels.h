@@ -1,7 +1,7 @@
 /* The arguments of kernels.cu, as the host passes them. */
 #pragma once
 
-#include "cuda/rows.h"
+#include "cuda/scattered-rows.h"
 
 #define TSM_MOVE_THREADS 256
 

@@ -1,7 +1,7 @@
 // The device's half of lane.h.
 #pragma once
 
-#include "cuda/rows.h"
+#include "cuda/scattered-rows.h"
 
 // Every thread of a block calls it after its last write. The last block raises the flag.
 __device__ inline void announce(const tsm_announcement &news)
