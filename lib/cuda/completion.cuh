@@ -1,21 +1,22 @@
-// The device's half of lane.h.
+// The device's side of completion.h.
 #pragma once
 
-#include "cuda/scattered-rows.h"
+#include "cuda/completion.h"
 
-// Every thread of a block calls it after its last write. The last block raises the flag.
-__device__ inline void announce(const tsm_announcement &news)
+// Every thread of a block calls this after its last write. The last block to finish sets the flag.
+__device__ inline void signal_completion(const tsm_completion &completion)
 {
     __syncthreads();
-    if (!news.flag || threadIdx.x != 0)
+    if (!completion.flag || threadIdx.x != 0)
         return;
-    // The block's rows reach the host before it is counted, and so before the flag does.
+    // This fence makes the block's rows reach the host before the block is counted, and so before
+    // the flag is set. It pairs with the acquire in tsm_batch_stream_poll().
     __threadfence_system();
     uint32_t last = gridDim.x * gridDim.y - 1;
     if (last > 0) {
-        if (atomicInc(&news.blocks->finished, last) != last)
+        if (atomicInc(&completion.blocks->finished, last) != last)
             return;
         __threadfence_system();
     }
-    *static_cast<volatile uint32_t *>(news.flag) = news.serial;
+    *static_cast<volatile uint32_t *>(completion.flag) = completion.serial;
 }

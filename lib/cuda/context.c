@@ -6,7 +6,10 @@
 
 enum { MAX_DEVICES = 64 };
 
-/* Retained for good: a context that came and went with our handles would cost 0.3 s each time. */
+/*
+ * Each primary context is retained until the process ends. Releasing it with our last handle would
+ * cost 0.3 s each time that it had to be created again.
+ */
 static _Atomic(CUcontext) contexts[MAX_DEVICES];
 
 static int count_devices(int *count)
@@ -37,7 +40,7 @@ static int get_device(int device, CUdevice *out)
     return TSM_CUDA(cuDeviceGet, out, ordinal);
 }
 
-static bool has(CUdevice device, CUdevice_attribute attribute)
+static bool has_attribute(CUdevice device, CUdevice_attribute attribute)
 {
     int value = 0;
     cuDeviceGetAttribute(&value, attribute, device);
@@ -55,9 +58,9 @@ int tsm_cuda_inspect(int device, struct tenshm_device_info *info)
     info->total_bytes = total;
     /* An integrated GPU gains nothing over the host, whose memory it shares. */
     info->shares_memory =
-        has(handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
-        has(handle, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) &&
-        !has(handle, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+        has_attribute(handle, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+        has_attribute(handle, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) &&
+        !has_attribute(handle, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     return 0;
 }
 
@@ -65,7 +68,7 @@ int tsm_cuda_identify(int device, struct tsm_uuid *uuid)
 {
     CUdevice handle;
     TSM_TRY(get_device(device, &handle));
-    /* This form tells MIG instances apart. */
+    /* Unlike cuDeviceGetUuid() before CUDA 13, this version tells MIG instances apart. */
     return TSM_CUDA(cuDeviceGetUuid_v2, (CUuuid *)uuid, handle);
 }
 

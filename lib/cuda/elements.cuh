@@ -51,7 +51,7 @@ template <typename Body> __device__ void with_real_type(int dtype, Body body)
     }
 }
 
-// As tenshm_convert(): in float, unless either type has 64 bits.
+// Convert as tenshm_convert() does: in float, unless either type has 64 bits.
 template <typename To, typename From> __device__ To convert(From value, double scale)
 {
     if constexpr (sizeof(From) == 8)
@@ -62,7 +62,8 @@ template <typename To, typename From> __device__ To convert(From value, double s
         return To(float(value) * float(scale));
 }
 
-// Elements that move together. Reads over PCIe are fast only when they are 16 bytes wide.
+// N elements that are loaded or stored together. Reads over PCIe are fast only when they are 16
+// bytes wide.
 template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T items[N];
 };

@@ -1,4 +1,7 @@
-/* The CUDA module's functions, as module.c lists them. struct tsm_cuda describes each. */
+/*
+ * The entries of the CUDA module's table that context.c and gather.c define. module.h describes
+ * each of them.
+ */
 #pragma once
 
 #include "cuda/driver.h"

@@ -47,7 +47,7 @@ __device__ void convert_rows(const Gather &job)
     });
 }
 
-// Not inlined, so that the two kernels share one copy of every conversion.
+// This is not inlined, so that the two kernels share one copy of every conversion.
 __device__ __noinline__ void gather(const tsm_gather_arguments &arguments, const int64_t *indices)
 {
     const Gather job = {arguments, indices};

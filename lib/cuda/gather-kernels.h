@@ -1,4 +1,4 @@
-/* The arguments of kernels.cu, as the host passes them. */
+/* The arguments of the kernels in gather-kernels.cu, as the host passes them. */
 #pragma once
 
 #include <stdint.h>
@@ -9,17 +9,18 @@ struct tsm_gather_arguments {
     const char *from;
     char *to;
     uint64_t row_bytes;
-    uint64_t row_units; /* A thread moves one unit. */
+    uint64_t row_units; /* The units in a row. A thread moves one unit at a time. */
     double scale;
-    uint32_t unit_bytes; /* Of the source. */
+    uint32_t unit_bytes; /* The size of a unit in the source. */
     uint32_t count;
     int32_t from_dtype, to_dtype;
     int32_t converting;
 };
 
 /*
- * The indices travel with the launch, so nothing has to outlive the call. A launch takes at most
- * 32 KiB of arguments, and is slower the more it carries, so there is a kernel for each size.
+ * The indices are passed by value as a kernel argument, so no buffer has to outlive the call. A
+ * launch takes at most 32 KiB of arguments, and more bytes make it slower, so there are two
+ * kernels: one for few indices and one for many.
  */
 #define TSM_FEW_INDICES 496
 #define TSM_MANY_INDICES 4080

@@ -25,7 +25,7 @@ static void load_kernels(void)
         loaded = cuLibraryGetKernel(&gather_many, library, "gather_many");
 }
 
-/* The widest step that every row of both sides is aligned to. */
+/* Choose how many bytes a thread moves at once: as many as the alignment of all rows allows. */
 static uint32_t choose_unit(const struct tsm_gather *gather, bool converting)
 {
     uintptr_t alignment = (uintptr_t)gather->from | (uintptr_t)gather->to | gather->row_bytes;
@@ -36,18 +36,19 @@ static uint32_t choose_unit(const struct tsm_gather *gather, bool converting)
     return alignment % 4 == 0 ? 4 : 1;
 }
 
-/* Gathers as many of the `left` rows as one launch takes, and says how many in `job->count`. */
+/* Gather as many of the `left` rows as fit in one launch, and set `job->count` to that number. */
 static int launch(struct tsm_gather_arguments *job, const int64_t *indices, size_t left,
                   void *stream)
 {
     bool many = left > 2 * TSM_FEW_INDICES;
     job->count = (uint32_t)tsm_min(left, many ? TSM_MANY_INDICES : TSM_FEW_INDICES);
-    struct tsm_many_indices carried; /* The driver reads as much of it as the kernel takes. */
-    memcpy(carried.items, indices, job->count * sizeof(*indices));
+    /* Both kernels take this. For gather_few, the driver reads only the start of it. */
+    struct tsm_many_indices by_value;
+    memcpy(by_value.items, indices, job->count * sizeof(*indices));
     uint64_t blocks = (job->row_units * job->count + TSM_GATHER_THREADS - 1) / TSM_GATHER_THREADS;
     return TSM_CUDA(cuLaunchKernel, (CUfunction)(many ? gather_many : gather_few),
                     (unsigned)tsm_min(blocks, MAX_BLOCKS), 1, 1, TSM_GATHER_THREADS, 1, 1, 0,
-                    stream, (void *[]){job, &carried}, NULL);
+                    stream, (void *[]){job, &by_value}, NULL);
 }
 
 int tsm_cuda_gather(const struct tsm_gather *gather, void *stream)

@@ -15,7 +15,9 @@ static int memory_used(uint64_t *bytes)
     return 0;
 }
 
-/* Once a kernel that uses the heap or printf() has run, the driver refuses to resize that. */
+/*
+ * The driver refuses to resize the heap or the printf() buffer once a kernel that uses it has run.
+ */
 static int shrink_if_unused(CUlimit limit)
 {
     CUresult result = cuCtxSetLimit(limit, 0);
@@ -56,7 +58,8 @@ static int pin(void *address, size_t size, bool writable, void **on_device)
     size = tsm_round_up(size, tsm_page_size());
     CUresult result =
         cuMemHostRegister(address, size, flags | (writable ? 0 : CU_MEMHOSTREGISTER_READ_ONLY));
-    /* Some GPUs can register only writable memory. The pages stay pinned after it is shut again. */
+    /* Some GPUs can register only writable memory. The pages stay pinned when they are made
+     * read-only again. */
     if (result == CUDA_ERROR_NOT_SUPPORTED && !writable &&
         mprotect(address, size, PROT_READ | PROT_WRITE) == 0) {
         result = cuMemHostRegister(address, size, flags);

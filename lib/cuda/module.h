@@ -1,4 +1,7 @@
-/* The table of the CUDA module, the only part of the library proper that links the driver. */
+/*
+ * The function table of the CUDA module. libtenshm does not link the CUDA driver, and makes all of
+ * its own driver calls through this table.
+ */
 #pragma once
 
 #include "tenshm.h"
@@ -8,7 +11,7 @@ struct tsm_uuid {
 };
 
 struct tsm_gather {
-    const void *from; /* Both pointers are the GPU's. */
+    const void *from; /* Both pointers are addresses on the GPU. */
     void *to;
     enum tenshm_dtype from_dtype, to_dtype;
     uint64_t row_elements, row_bytes;
@@ -30,10 +33,9 @@ struct tsm_cuda {
     int (*identify)(int device, struct tsm_uuid *uuid);
     int (*find)(const struct tsm_uuid *uuid, int *device);
 
-    /*
-     * Make the device's primary context current, and let this thread do what another thread's graph
-     * capture would otherwise forbid. All that follows must come between these two.
-     */
+    /* enter() makes the device's primary context current. It also relaxes this thread's capture
+     * mode, because a graph capture in another thread would otherwise forbid some calls. leave()
+     * undoes both. Every function below must be called between the two. */
     int (*enter)(int device, int *saved_mode);
     void (*leave)(int saved_mode);
 
@@ -49,7 +51,8 @@ struct tsm_cuda {
     int (*pin)(void *address, size_t size, bool writable, void **on_device);
     void (*unpin)(void *address);
 
-    /* Shareable device memory. It lives while any process has a handle, mapping or descriptor. */
+    /* These manage device memory that processes can share. The memory lives while any process has a
+     * handle, a mapping or a descriptor for it. */
     int (*create)(int device, uint64_t *size, uint64_t *handle);
     int (*export_fd)(uint64_t handle, int *fd);
     int (*import_fd)(int fd, uint64_t *handle);

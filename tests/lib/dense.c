@@ -10,7 +10,8 @@ enum { MAX_LAYERS = 20, MAX_WIDTH = 16400 };
 struct network {
     size_t layers, count;
     const char *activation, *output_activation;
-    bool unscaled; /* Its inputs are 0 or 1, where others have 0 to 255 and scale them. */
+    /* If set, its inputs are 0 or 1. Otherwise they are 0 to 255, and are scaled. */
+    bool unscaled;
     unsigned widths[MAX_LAYERS + 1];
     double *weights[MAX_LAYERS], *biases[MAX_LAYERS];
     struct tenshm_array arrays[2 * MAX_LAYERS];
@@ -34,7 +35,7 @@ static double *add_tensor(struct network *network, struct tenshm_array array, si
     return exact;
 }
 
-/* Last layer first, and with no bias in the second. */
+/* Add the last layer first, to test the ordering, and give the second layer no bias. */
 static void add_tensors(struct network *network, enum tenshm_dtype dtype, uint64_t seed)
 {
     network->count = 0;
@@ -98,7 +99,7 @@ static struct tenshm_array random_rows(const struct network *network, uint64_t r
     return matrix_of("x", TENSHM_U8, rows, network->widths[0], values);
 }
 
-/* `versions` holds version 1, then 2, and they take turns from there. */
+/* `versions` holds the network of the odd versions, and then that of the even ones. */
 static uint64_t check_call(struct tenshm_client *client, const struct network *versions,
                            uint64_t rows, enum tenshm_dtype dtype)
 {
@@ -131,16 +132,16 @@ struct service {
 };
 
 static int (*start_dense)(void *context, struct tenshm_batch *batch);
-static atomic_bool gate_is_shut;
+static atomic_bool server_is_paused;
 static atomic_size_t last_piece_count;
 
-/* Holds the server up, so that the requests that come meanwhile are one batch. */
-static int start_behind_gate(void *context, struct tenshm_batch *batch)
+/* Blocks while the server is paused, so that the requests that arrive meanwhile form one batch. */
+static int start_unless_paused(void *context, struct tenshm_batch *batch)
 {
     size_t count;
     tenshm_batch_pieces(batch, &count);
     last_piece_count = count;
-    while (gate_is_shut)
+    while (server_is_paused)
         usleep(100);
     return start_dense(context, batch);
 }
@@ -154,7 +155,7 @@ static struct service serve(const struct network *network, bool keep_version)
     REQUIRE(tenshm_weights_open("model", 0, &service.weights) == 0);
     REQUIRE(tenshm_dense_engine(service.weights, &options, &engine) == 0);
     start_dense = engine.start;
-    engine.start = start_behind_gate;
+    engine.start = start_unless_paused;
     REQUIRE(tenshm_server_create("model", &engine,
                                  &(struct tenshm_server_options){.keep_version = keep_version},
                                  &service.server) == 0);
@@ -209,8 +210,9 @@ START_TEST(answers_match_the_reference_for_every_activation_and_dtype)
 END_TEST
 
 /*
- * A GPU runs up to 8 layers in a launch, but gives cuBLAS those of over 16,384 inputs, or of over
- * 4,096 for a lone row. Pieces of 128 KiB come and go by copies.
+ * These cover each path on a GPU. It runs up to 8 layers in one launch, but uses cuBLAS for a layer
+ * of over 16,384 inputs, or of over 4,096 for a single row. Pieces of 128 KiB or more are moved by
+ * copy calls.
  */
 static const struct network mixes[] = {
     {.layers = 8, .widths = {40, 33, 8, 17, 64, 9, 20, 31, 1100}},
@@ -269,13 +271,12 @@ START_TEST(pieces_of_a_batch_get_their_own_rows_though_some_are_empty)
         inputs[i] = random_rows(&network, rows[_i][i], i + 1);
     }
     last_piece_count = 0;
-    gate_is_shut = true;
+    server_is_paused = true;
     send_as_floats(service.client, &first);
-    while (last_piece_count == 0)
-        usleep(100);
+    ASSERT_EVENTUALLY(last_piece_count > 0);
     for (int i = 0; i < PIECES; i++)
         send_as_floats(clients[i], &inputs[i]);
-    gate_is_shut = false;
+    server_is_paused = false;
     for (int i = 0; i < PIECES; i++) {
         struct tenshm_answer answer;
         ASSERT_OK(tenshm_client_receive(clients[i], 60, &answer));

@@ -12,7 +12,10 @@
 
 static char folder[PATH_MAX];
 
-/* At load time, as the library's path may be relative to a directory that the program leaves. */
+/*
+ * This runs when the library is loaded, because its path may be relative to the working directory,
+ * which the program may change later.
+ */
 __attribute__((constructor)) static void find_folder(void)
 {
     Dl_info library;
@@ -25,7 +28,10 @@ void tsm_module_path(const char *file, char path[PATH_MAX])
     snprintf(path, PATH_MAX, "%.4000s/tenshm/%.64s", folder, file);
 }
 
-/* dlopen() gives no errno, and a shortage must not pass for a module that is not installed. */
+/*
+ * dlopen() sets no errno. Check for a shortage of descriptors or of address space, so that it is
+ * not reported as a module that is not installed.
+ */
 static int fail_to_load(const char *name)
 {
     const char *reason = dlerror();

@@ -1,4 +1,7 @@
-/* What is loaded on first use, from the folder "tenshm" beside the library. */
+/*
+ * Modules: shared objects that are loaded on first use, from the folder "tenshm" beside the
+ * library. They keep CUDA, BLAS and the decompressors out of the processes that do not need them.
+ */
 #pragma once
 
 #include <limits.h>
@@ -9,5 +12,5 @@
 /* Load tenshm-NAME.so for good, and give its table. -ENOPKG, with the reason, if that fails. */
 int tsm_module_load(const char *name, const void **table);
 
-/* The path of a module or of the keeper. */
+/* Give the path of a file in that folder: a module, or a program such as the keeper. */
 void tsm_module_path(const char *file, char path[PATH_MAX]);

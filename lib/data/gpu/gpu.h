@@ -1,15 +1,18 @@
-/* Using a GPU from the library proper, through the CUDA module. */
+/* How libtenshm uses a GPU: by loading the CUDA module, and entering the GPU's context. */
 #pragma once
 
 #include "core/util.h"
 #include "cuda/module.h"
 
-/* Load the module. -ENODEV says why there is no GPU to use. */
+/* Load the CUDA module. Fails with -ENODEV, and the reason, if this process cannot use a GPU. */
 int tsm_cuda_load(const struct tsm_cuda **out);
 
-/* A stay in a GPU's context. Declare it with TSM_GPU_SCOPE, and it is left with the scope. */
+/*
+ * Records that this thread has entered a GPU's context. Declare it with TSM_GPU_SCOPE, which leaves
+ * the context at the end of the scope.
+ */
 struct tsm_gpu {
-    const struct tsm_cuda *cuda; /* NULL outside. */
+    const struct tsm_cuda *cuda; /* It is NULL until the context has been entered. */
     int saved_mode;
 };
 
@@ -18,10 +21,13 @@ struct tsm_gpu {
 int tsm_gpu_enter(struct tsm_gpu *gpu, int device);
 void tsm_gpu_leave(struct tsm_gpu *gpu);
 
-/* For cleanup: sets no message, and is false in a forked child, which must leave CUDA alone. */
+/*
+ * Enter the context in order to free something. Returns false on failure. In a forked child, which
+ * must not call CUDA, it does so without setting an error message.
+ */
 bool tsm_gpu_reenter(struct tsm_gpu *gpu, int device);
 
-/* What must finish before memory that a GPU may be using is unmapped. */
+/* The GPU work that must finish before memory that it may be using is unmapped. */
 struct tsm_gpu_work {
     bool everything;
     void *const *streams;

@@ -15,7 +15,7 @@ TSM_ANYWHERE float tsm_activate(int activation, float x)
 {
     switch (activation) {
     case TSM_RELU:
-        return x < 0 ? 0 : x; /* In this form a NaN gets through. */
+        return x < 0 ? 0 : x; /* Unlike fmaxf(), this passes a NaN on. */
     case TSM_TANH:
         return tanhf(x);
     case TSM_SIGMOID:

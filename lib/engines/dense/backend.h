@@ -1,4 +1,7 @@
-/* The table of a dense engine's module. On a GPU, every call is made inside its context. */
+/*
+ * The function table of the dense engine's backends, cublas.c and openblas.c, which are modules. On
+ * a GPU, every call is made inside its context.
+ */
 #pragma once
 
 #include "engines/dense/model.h"
@@ -7,24 +10,27 @@ struct tsm_backend_setup {
     unsigned depth;
     uint64_t max_rows;
     uint32_t widest;
-    uint64_t parameter_count; /* Of the parameters that cannot be used where they are. */
+    /* The floats needed for parameters that must be converted or copied to the device. */
+    uint64_t parameter_count;
     bool tf32;
 };
 
 struct tsm_backend {
     const char *version;
 
-    /* Gives a state, which needs destroy() even on failure, and room for those parameters. */
+    /* Create a state, and a buffer of `parameter_count` floats that the state owns. Call destroy()
+     * on a state that is not NULL, even if this fails. */
     int (*create)(const struct tsm_backend_setup *setup, void **state, float **parameters);
 
     /* Run a batch that has been checked and declared, and has at least one row. */
     int (*start)(void *state, const struct tsm_model *model, const struct tenshm_batch *batch);
 
-    /* As struct tenshm_engine has it. NULL where start() does all the work. */
+    /* This works like the poll() of struct tenshm_engine. It is NULL if start() does all the
+     * work. */
     int (*poll)(void *state, unsigned lane);
 
     void (*destroy)(void *state);
 };
 
-/* tsm_module_load(), with a message that says which library to install. */
+/* Call tsm_module_load(), and add to its error message which library to install. */
 int tsm_dense_module_load(const char *name, bool on_gpu, const void **table);

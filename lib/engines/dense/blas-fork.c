@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 
-/* Writers go first, or a busy server would never let a fork through. */
+/*
+ * Products are the readers of this lock, and fork() is the writer. Writers have priority, because a
+ * busy server would otherwise delay a fork for ever.
+ */
 static pthread_rwlock_t products = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
 void tsm_blas_enter(void)
@@ -15,18 +18,21 @@ void tsm_blas_leave(void)
     pthread_rwlock_unlock(&products);
 }
 
-static void hold_products(void)
+static void wait_for_products(void)
 {
     pthread_rwlock_wrlock(&products);
 }
 
-static void start_afresh(void)
+static void reset_in_child(void)
 {
     products = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 }
 
-/* This runs after OpenBLAS's own constructor, so at a fork our handler runs before its. */
+/*
+ * This runs after OpenBLAS's constructor. Handlers run in reverse order before a fork, so ours runs
+ * before that of OpenBLAS.
+ */
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(hold_products, tsm_blas_leave, start_afresh);
+    pthread_atfork(wait_for_products, tsm_blas_leave, reset_in_child);
 }

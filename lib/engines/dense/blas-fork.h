@@ -1,6 +1,7 @@
 /*
- * OpenBLAS stops its threads at every fork(), and hangs if a product is running then. So a module
- * that links it makes its products between these two calls, and forks wait their turn.
+ * OpenBLAS stops its threads at every fork(), and hangs if a matrix product is running at that
+ * time. So a module that links OpenBLAS calls it only between these two functions, and fork() waits
+ * until no thread is between them.
  */
 #pragma once
 

@@ -1,4 +1,7 @@
-/* The dense engine's module for a GPU. Each lane has a stream, so that batches overlap. */
+/*
+ * The dense engine's module for a GPU. It runs small layers with the kernels of kernels.cu, and
+ * large ones with cuBLAS. Each lane number has its own stream and buffers, so that batches overlap.
+ */
 #include "engines/dense/cublas.h"
 
 #include "core/os/module.h"
@@ -14,28 +17,33 @@ TSM_EMBED_KERNELS(dense_kernels, "lib/engines/dense/kernels.fatbin");
 #define MAX_SMALL_INPUTS 16384
 #define MAX_LONE_ROW_INPUTS 4096
 #define MAX_SMALL_PRODUCTS (1 << 28)
-/* From this size on, a piece repays a call to a copy engine. Those run in both directions at once
- * and beside the products, which kernels that wait for PCIe do not. */
+/*
+ * Pieces of this average size or more are worth a call to the GPU's copy engines. Those can copy in
+ * both directions while the GPU computes, which a kernel that waits for PCIe cannot.
+ */
 #define LARGE_PIECE_BYTES (128 * 1024)
 
-struct lane {
-    struct tsm_lane queue;
+struct lane_state {
+    struct tsm_batch_stream stream;
     float *activations[2]; /* Layers read one and write the other. */
-    CUdeviceptr workspace; /* Made when cuBLAS is first needed. */
-    CUdeviceptr grown; /* The buffers start small, and get their full size when a batch needs it. */
+    CUdeviceptr workspace; /* It is allocated when cuBLAS is first needed. */
+    /* The activation buffers start small. When a batch needs more, they move to this allocation,
+     * which has their full size. */
+    CUdeviceptr grown;
 };
 
-struct gpu {
+struct gpu_backend {
     cublasHandle_t cublas;
-    const struct lane *cublas_lane; /* Whose stream and workspace cuBLAS has. */
+    /* The lane whose stream and workspace cuBLAS is set to use. */
+    const struct lane_state *cublas_lane;
     CUmodule module;
     CUfunction load_rows, finish_rows, run_chain;
     CUdeviceptr memory;
     uint64_t full_buffer_bytes;
-    struct lane lanes[TENSHM_MAX_DEPTH];
+    struct lane_state lanes[TENSHM_MAX_DEPTH];
 };
 
-static int load_kernels(struct gpu *gpu)
+static int load_kernels(struct gpu_backend *gpu)
 {
     TSM_TRY(TSM_CUDA(cuModuleLoadData, &gpu->module, dense_kernels));
     TSM_TRY(TSM_CUDA(cuModuleGetFunction, &gpu->load_rows, gpu->module, "load_rows"));
@@ -43,13 +51,14 @@ static int load_kernels(struct gpu *gpu)
     return TSM_CUDA(cuModuleGetFunction, &gpu->run_chain, gpu->module, "run_chain");
 }
 
-static void *carve(CUdeviceptr *next, uint64_t size)
+static void *take_bytes(CUdeviceptr *next, uint64_t size)
 {
     *next += size;
     return (void *)(*next - size);
 }
 
-static int create_lanes(struct gpu *gpu, const struct tsm_backend_setup *setup, float **parameters)
+static int create_lanes(struct gpu_backend *gpu, const struct tsm_backend_setup *setup,
+                        float **parameters)
 {
     gpu->full_buffer_bytes =
         tsm_round_up(setup->max_rows * setup->widest * sizeof(float), ALIGNMENT);
@@ -58,10 +67,10 @@ static int create_lanes(struct gpu *gpu, const struct tsm_backend_setup *setup, 
                      setup->depth * lane_bytes + setup->parameter_count * sizeof(float)));
     CUdeviceptr next = gpu->memory;
     for (unsigned i = 0; i < setup->depth; i++) {
-        struct lane *lane = &gpu->lanes[i];
-        lane->activations[0] = carve(&next, FIRST_BUFFER_BYTES);
-        lane->activations[1] = carve(&next, FIRST_BUFFER_BYTES);
-        TSM_TRY(tsm_lane_open(&lane->queue));
+        struct lane_state *lane = &gpu->lanes[i];
+        lane->activations[0] = take_bytes(&next, FIRST_BUFFER_BYTES);
+        lane->activations[1] = take_bytes(&next, FIRST_BUFFER_BYTES);
+        TSM_TRY(tsm_batch_stream_open(&lane->stream));
     }
     *parameters = (float *)next;
     return 0;
@@ -69,7 +78,7 @@ static int create_lanes(struct gpu *gpu, const struct tsm_backend_setup *setup, 
 
 static int create(const struct tsm_backend_setup *setup, void **state, float **parameters)
 {
-    struct gpu *gpu = *state = calloc(1, sizeof(*gpu));
+    struct gpu_backend *gpu = *state = calloc(1, sizeof(*gpu));
     if (!gpu)
         return tsm_fail_memory();
     TSM_TRY(load_kernels(gpu));
@@ -81,13 +90,13 @@ static int create(const struct tsm_backend_setup *setup, void **state, float **p
 
 static void destroy(void *state)
 {
-    struct gpu *gpu = state;
+    struct gpu_backend *gpu = state;
     for (unsigned i = 0; i < TENSHM_MAX_DEPTH; i++)
-        tsm_lane_drain(&gpu->lanes[i].queue);
+        tsm_batch_stream_drain(&gpu->lanes[i].stream);
     if (gpu->cublas)
         cublasDestroy(gpu->cublas);
     for (unsigned i = 0; i < TENSHM_MAX_DEPTH; i++) {
-        tsm_lane_close(&gpu->lanes[i].queue);
+        tsm_batch_stream_close(&gpu->lanes[i].stream);
         if (gpu->lanes[i].grown)
             cuMemFree(gpu->lanes[i].grown);
         if (gpu->lanes[i].workspace)
@@ -105,20 +114,20 @@ static unsigned blocks_for(uint32_t count, uint32_t each)
     return (count + each - 1) / each;
 }
 
-static int launch(CUfunction kernel, const struct lane *lane, unsigned across, unsigned down,
+static int launch(CUfunction kernel, const struct lane_state *lane, unsigned across, unsigned down,
                   void *arguments)
 {
     return TSM_CUDA(cuLaunchKernel, kernel, across, down, 1, TSM_DENSE_THREADS, 1, 1, 0,
-                    lane->queue.stream, &arguments, NULL);
+                    lane->stream.handle, &arguments, NULL);
 }
 
-static int multiply(struct gpu *gpu, struct lane *lane, const struct tsm_layer *layer,
+static int multiply(struct gpu_backend *gpu, struct lane_state *lane, const struct tsm_layer *layer,
                     uint32_t rows, const float *in, float *out)
 {
     if (!lane->workspace)
         TSM_TRY(TSM_CUDA(cuMemAlloc, &lane->workspace, WORKSPACE_BYTES));
     if (gpu->cublas_lane != lane) {
-        TSM_TRY(tsm_cublas_use(gpu->cublas, lane->queue.stream, (void *)lane->workspace,
+        TSM_TRY(tsm_cublas_use(gpu->cublas, lane->stream.handle, (void *)lane->workspace,
                                WORKSPACE_BYTES));
         gpu->cublas_lane = lane;
     }
@@ -132,7 +141,10 @@ static int multiply(struct gpu *gpu, struct lane *lane, const struct tsm_layer *
                       inputs, &one, layer->weight, inputs, in, inputs, &zero, out, outputs);
 }
 
-/* Where run_chain beats cuBLAS and a second launch. Long rows are better split up. */
+/*
+ * Whether run_chain is faster for this layer than cuBLAS followed by finish_rows. It is not for
+ * very long rows, because it does not divide a row's inputs among blocks.
+ */
 static bool is_small(const struct tsm_layer *layer, uint32_t rows)
 {
     uint64_t products = tsm_round_up(rows, TSM_DENSE_TILE) * layer->inputs * layer->outputs;
@@ -140,13 +152,14 @@ static bool is_small(const struct tsm_layer *layer, uint32_t rows)
            products <= MAX_SMALL_PRODUCTS;
 }
 
-/* The steps of a batch that have been put off, to go in one launch. */
+/* The steps of a batch that have been collected for one launch, but not launched yet. */
 struct chain {
     struct tsm_chain_arguments job;
     unsigned blocks;
 };
 
-static int launch_chain(const struct gpu *gpu, const struct lane *lane, struct chain *chain)
+static int launch_chain(const struct gpu_backend *gpu, const struct lane_state *lane,
+                        struct chain *chain)
 {
     struct tsm_chain_arguments *job = &chain->job;
     if (job->count > 0)
@@ -157,9 +170,13 @@ static int launch_chain(const struct gpu *gpu, const struct lane *lane, struct c
     return 0;
 }
 
-/* Layer `index` reads one buffer and writes the other. A `flag` sends its rows to the clients. */
-static int run_layer(struct gpu *gpu, struct lane *lane, const struct tsm_layer *layer,
-                     size_t index, uint32_t *flag, struct chain *chain)
+/*
+ * Queue a layer, or add it to the chain. `index` decides which buffer it reads and which it writes.
+ * If `flag` is not NULL, the layer writes to the clients instead, and then sets the flag.
+ */
+static int run_layer(struct gpu_backend *gpu, struct lane_state *lane,
+                     const struct tsm_layer *layer, size_t index, uint32_t *flag,
+                     struct chain *chain)
 {
     struct tsm_chain_arguments *job = &chain->job;
     const float *from = lane->activations[index % 2];
@@ -168,7 +185,7 @@ static int run_layer(struct gpu *gpu, struct lane *lane, const struct tsm_layer 
     bool small = is_small(layer, job->rows);
     if (!small || job->count == TSM_CHAIN_LAYERS)
         TSM_TRY(launch_chain(gpu, lane, chain));
-    job->delivery.news.flag = flag;
+    job->delivery.completion.flag = flag;
     if (small) {
         job->layers[job->count++] =
             (struct tsm_small_layer){from, layer->weight, layer->inputs, chain->blocks, epilogue};
@@ -186,26 +203,29 @@ static bool has_large_pieces(const struct tsm_scattered_rows *rows, uint64_t row
     return rows->ends[rows->count - 1] * row_bytes >= (uint64_t)rows->count * LARGE_PIECE_BYTES;
 }
 
-/* Between the clients' pieces and the same rows, joined, in device memory. */
-static int copy_pieces(const struct lane *lane, const struct tsm_scattered_rows *rows,
-                       uint64_t row_bytes, const float *joined, enum tsm_side side)
+/* Copy between the pieces in the clients' memory and the joined rows in device memory. */
+static int copy_pieces(const struct lane_state *lane, const struct tsm_scattered_rows *rows,
+                       uint64_t row_bytes, const float *joined, enum tsm_batch_side side)
 {
     for (uint32_t i = 0, first = 0; i < rows->count; first = rows->ends[i++]) {
-        CUdeviceptr theirs = (CUdeviceptr)rows->starts[i],
-                    ours = (CUdeviceptr)joined + first * row_bytes;
+        CUdeviceptr in_client = (CUdeviceptr)rows->starts[i],
+                    on_device = (CUdeviceptr)joined + first * row_bytes;
         if (rows->ends[i] == first)
             continue;
-        TSM_TRY(TSM_CUDA(cuMemcpyAsync, side == TSM_INPUT ? ours : theirs,
-                         side == TSM_INPUT ? theirs : ours, (rows->ends[i] - first) * row_bytes,
-                         lane->queue.stream));
+        TSM_TRY(TSM_CUDA(cuMemcpyAsync, side == TSM_INPUT ? on_device : in_client,
+                         side == TSM_INPUT ? in_client : on_device,
+                         (rows->ends[i] - first) * row_bytes, lane->stream.handle));
     }
     return 0;
 }
 
-/* Brings the batch's rows, as scaled floats, to the first buffer, or has the chain do so. */
-static int load(const struct lane *lane, const struct tsm_model *model,
-                const struct tenshm_batch *batch, const struct tenshm_array *input,
-                struct chain *chain)
+/*
+ * Get the batch's rows into the first buffer as scaled floats, either by queueing copies or by
+ * adding a load step to the chain.
+ */
+static int load_inputs(const struct lane_state *lane, const struct tsm_model *model,
+                       const struct tenshm_batch *batch, const struct tenshm_array *input,
+                       struct chain *chain)
 {
     uint32_t rows = chain->job.rows, bits = tenshm_dtype_bits(input->dtype);
     struct tsm_load_arguments *job = &chain->job.load;
@@ -215,7 +235,8 @@ static int load(const struct lane *lane, const struct tsm_model *model,
     job->dtype = input->dtype;
     tsm_list_rows(batch, TSM_INPUT, 0, &job->from);
     uint64_t row_bytes = (uint64_t)job->width * bits / 8;
-    /* The second buffer is free to stage them, if they are no wider than floats. */
+    /* Rows that need converting are copied to the second buffer first. They fit there if their
+     * elements are no wider than floats. */
     if (bits <= 32 && has_large_pieces(&job->from, row_bytes)) {
         bool ready = input->dtype == TENSHM_F32 && job->scale == 1;
         TSM_TRY(copy_pieces(lane, &job->from, row_bytes, lane->activations[!ready], TSM_INPUT));
@@ -227,33 +248,33 @@ static int load(const struct lane *lane, const struct tsm_model *model,
     return 0;
 }
 
-static int make_room(const struct gpu *gpu, struct lane *lane, uint64_t floats)
+static int grow_buffers(const struct gpu_backend *gpu, struct lane_state *lane, uint64_t floats)
 {
     if (lane->grown || floats * sizeof(float) <= FIRST_BUFFER_BYTES)
         return 0;
     CUdeviceptr next;
     TSM_TRY(TSM_CUDA(cuMemAlloc, &next, 2 * gpu->full_buffer_bytes));
     lane->grown = next;
-    lane->activations[0] = carve(&next, gpu->full_buffer_bytes);
-    lane->activations[1] = carve(&next, gpu->full_buffer_bytes);
+    lane->activations[0] = take_bytes(&next, gpu->full_buffer_bytes);
+    lane->activations[1] = take_bytes(&next, gpu->full_buffer_bytes);
     return 0;
 }
 
-static int enqueue(struct gpu *gpu, struct lane *lane, const struct tsm_model *model,
+static int enqueue(struct gpu_backend *gpu, struct lane_state *lane, const struct tsm_model *model,
                    const struct tenshm_batch *batch)
 {
     size_t count;
     const struct tenshm_array *input = tenshm_batch_inputs(batch, &count);
-    TSM_TRY(make_room(gpu, lane, input->shape[0] * model->widest));
+    TSM_TRY(grow_buffers(gpu, lane, input->shape[0] * model->widest));
     struct chain chain = {.job.rows = (uint32_t)input->shape[0]};
-    TSM_TRY(load(lane, model, batch, input, &chain));
+    TSM_TRY(load_inputs(lane, model, batch, input, &chain));
 
     struct tsm_delivery *delivery = &chain.job.delivery;
     tsm_list_rows(batch, TSM_OUTPUT, 0, &delivery->to);
     uint64_t row_bytes = model->layers[model->count - 1].outputs * sizeof(float);
     bool by_copy = has_large_pieces(&delivery->to, row_bytes);
-    delivery->news = tsm_lane_announcement(&lane->queue);
-    uint32_t *flag = TSM_TAKE(delivery->news.flag);
+    delivery->completion = tsm_batch_stream_completion(&lane->stream);
+    uint32_t *flag = TSM_TAKE(delivery->completion.flag);
     for (size_t i = 0; i < model->count; i++) {
         bool delivers = i + 1 == model->count && !by_copy;
         TSM_TRY(run_layer(gpu, lane, &model->layers[i], i, delivers ? flag : NULL, &chain));
@@ -263,20 +284,20 @@ static int enqueue(struct gpu *gpu, struct lane *lane, const struct tsm_model *m
         return 0;
     TSM_TRY(copy_pieces(lane, &delivery->to, row_bytes, lane->activations[model->count % 2],
                         TSM_OUTPUT));
-    return TSM_CUDA(cuStreamWriteValue32, lane->queue.stream, (CUdeviceptr)flag,
-                    delivery->news.serial, 0);
+    return TSM_CUDA(cuStreamWriteValue32, lane->stream.handle, (CUdeviceptr)flag,
+                    delivery->completion.serial, 0);
 }
 
 static int start(void *state, const struct tsm_model *model, const struct tenshm_batch *batch)
 {
-    struct gpu *gpu = state;
-    struct lane *lane = &gpu->lanes[tenshm_batch_lane(batch)];
-    return tsm_lane_started(&lane->queue, enqueue(gpu, lane, model, batch));
+    struct gpu_backend *gpu = state;
+    struct lane_state *lane = &gpu->lanes[tenshm_batch_lane(batch)];
+    return tsm_batch_stream_started(&lane->stream, enqueue(gpu, lane, model, batch));
 }
 
 static int poll_lane(void *state, unsigned index)
 {
-    return tsm_lane_poll(&((struct gpu *)state)->lanes[index].queue);
+    return tsm_batch_stream_poll(&((struct gpu_backend *)state)->lanes[index].stream);
 }
 
 TSM_MODULE(struct tsm_backend) = {

@@ -1,4 +1,4 @@
-/* For the modules that call cuBLAS. */
+/* Error handling and stream selection, for the modules that call cuBLAS. */
 #pragma once
 
 #include <cublas_v2.h>
@@ -19,7 +19,7 @@ static inline int tsm_cublas_check(cublasStatus_t status, const char *call)
 static inline int tsm_cublas_use(cublasHandle_t cublas, CUstream stream, void *workspace,
                                  size_t workspace_bytes)
 {
-    /* In this order, because setting the stream drops the workspace. */
+    /* The stream must be set first, because setting it resets the workspace. */
     TSM_TRY(TSM_CUBLAS(cublasSetStream, cublas, stream));
     return TSM_CUBLAS(cublasSetWorkspace, cublas, workspace, workspace_bytes);
 }

@@ -1,4 +1,7 @@
-/* The dense engine: what is the same on cuBLAS and on OpenBLAS. */
+/*
+ * The part of the dense engine that its two backends share: reading the model, preparing its
+ * parameters, and checking each batch.
+ */
 #include <string.h>
 
 #include "core/error.h"
@@ -14,11 +17,11 @@ enum {
     MAX_BATCH_ROWS = 4096,
     PARAMETER_ALIGNMENT = 64, /* In floats. */
 };
-/* Of one layer's activations, for one batch. */
+/* The most bytes that one layer's activations may take, for one batch. */
 #define BATCH_BYTES (16 * TSM_MIB)
 
 struct dense {
-    struct tenshm_dense_options options; /* Owns its strings. */
+    struct tenshm_dense_options options; /* Its strings are copies, which destroy() frees. */
     struct tenshm_dataset *state;
     struct tsm_model model;
     const struct tsm_backend *backend;
@@ -47,8 +50,8 @@ static uint64_t element_count(const struct tenshm_array *array)
     return tenshm_array_bytes(array) * 8 / tenshm_dtype_bits(array->dtype);
 }
 
-/* The floats that a copy takes: none if the array can be used where it is. */
-static uint64_t room_for(const struct dense *dense, const struct tenshm_array *array)
+/* Returns the floats that a copy of the array needs, or 0 if it can be used where it is. */
+static uint64_t floats_to_copy(const struct dense *dense, const struct tenshm_array *array)
 {
     if (array->dtype == TENSHM_F32 && array->device == dense->options.device)
         return 0;
@@ -72,13 +75,13 @@ static int copy_as_floats(float *to, int device, const struct tenshm_array *arra
 static int load_parameter(const struct dense *dense, const struct tenshm_array *array,
                           uint64_t *used, const float **out)
 {
-    uint64_t room = array ? room_for(dense, array) : 0;
-    if (room == 0) {
+    uint64_t floats = array ? floats_to_copy(dense, array) : 0;
+    if (floats == 0) {
         *out = array ? array->data : NULL;
         return 0;
     }
     float *copy = dense->parameters + *used;
-    *used += room;
+    *used += floats;
     *out = copy;
     return copy_as_floats(copy, dense->options.device, array);
 }
@@ -180,7 +183,7 @@ static struct tsm_backend_setup plan_backend(const struct dense *dense)
     size_t count;
     const struct tenshm_array *arrays = tenshm_dataset_arrays(dense->state, &count);
     for (size_t i = 0; i < count; i++)
-        setup.parameter_count += room_for(dense, &arrays[i]);
+        setup.parameter_count += floats_to_copy(dense, &arrays[i]);
     return setup;
 }
 

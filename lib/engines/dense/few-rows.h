@@ -1,10 +1,13 @@
-/* A layer's product for a few rows, on one core. BLAS would first repack the whole weight. */
+/*
+ * A layer's matrix product for a few rows, on one core. BLAS is slower for these, because it first
+ * repacks the whole weight matrix.
+ */
 #pragma once
 
 #include "engines/dense/model.h"
 
 #define TSM_FEW_ROWS 32
 
-/* Add each row's products to its row of `out`. The rows may lie anywhere. */
+/* Multiply each row by the weights, and add to its row of `out`. The rows need not be adjacent. */
 void tsm_multiply_few(const struct tsm_layer *layer, const float *const *rows, size_t count,
                       float *out);

@@ -1,7 +1,7 @@
 // The dense engine's kernels. They can read requests and write answers straight over PCIe, so a
 // batch of small requests needs no copy calls.
-#include "cuda/elements.cuh"
 #include "cuda/completion.cuh"
+#include "cuda/elements.cuh"
 #include "engines/dense/activation.h"
 #include "engines/dense/kernels.h"
 
@@ -18,7 +18,7 @@ __device__ char *locate_row(const tsm_scattered_rows &rows, uint32_t row, uint64
     return rows.starts[low] + (row - (low ? rows.ends[low - 1] : 0)) * row_bytes;
 }
 
-// A block's part of a row: the blocks of a row share out its columns.
+// One block's part of a row. The `count` blocks of a row divide its columns among them.
 struct Stripe {
     uint32_t row, index, count;
 
@@ -77,24 +77,25 @@ __device__ float *destination_of(const tsm_epilogue &epilogue, const tsm_deliver
                                  uint32_t row)
 {
     uint64_t width = epilogue.width;
-    return delivery && delivery->news.flag
+    return delivery && delivery->completion.flag
                ? reinterpret_cast<float *>(locate_row(delivery->to, row, width * sizeof(float)))
                : epilogue.values + row * width;
 }
 
-// What follows a product by cuBLAS. blockIdx.y is the row.
+// Apply the bias and the activation to a product that cuBLAS has made. blockIdx.y is the row.
 extern "C" __global__ void finish_rows(const __grid_constant__ tsm_finish_arguments job)
 {
     float *to = destination_of(job.epilogue, &job.delivery, blockIdx.y);
-    // Buffers and answers start aligned, so the width decides whether every row does.
+    // Buffers and answers start at aligned addresses, so the width decides whether every row does.
     if (job.epilogue.width % 4 == 0)
         finish_packs<4>(job.epilogue, to);
     else
         finish_packs<1>(job.epilogue, to);
-    announce(job.delivery.news);
+    signal_completion(job.delivery.completion);
 }
 
-// A warp takes 8 rows by 4 outputs of its block's tile, and its lanes share out the inputs.
+// A warp computes 8 rows by 4 outputs of its block's tile, and its threads divide the inputs among
+// them.
 constexpr int WARP = 32, WARP_ROWS = 8, WARP_OUTPUTS = 4;
 static_assert(TSM_DENSE_TILE * TSM_DENSE_TILE == TSM_DENSE_THREADS, "a thread for each result");
 
@@ -126,8 +127,9 @@ __device__ void sum_products(const tsm_small_layer &layer, uint32_t rows, uint32
     }
 }
 
-// Gives lane i the total of sums[i] over all lanes. At each step a lane passes on half of its sums.
-template <int HALF = WARP / 2> __device__ float total_for_lane(float (&sums)[WARP])
+// Returns to thread i of the warp the total of sums[i] over all of the warp's threads. At each
+// step, a thread hands half of its remaining sums to another thread.
+template <int HALF = WARP / 2> __device__ float total_for_thread(float (&sums)[WARP])
 {
     bool upper = threadIdx.x & HALF;
 #pragma unroll
@@ -136,7 +138,7 @@ template <int HALF = WARP / 2> __device__ float total_for_lane(float (&sums)[WAR
         sums[i] = kept + __shfl_xor_sync(~0U, passed, HALF);
     }
     if constexpr (HALF > 1)
-        return total_for_lane<HALF / 2>(sums);
+        return total_for_thread<HALF / 2>(sums);
     else
         return sums[0];
 }
@@ -149,7 +151,7 @@ __device__ void compute_tile(const tsm_small_layer &layer, uint32_t rows, uint32
     uint32_t tiles_across = (epilogue.width + TSM_DENSE_TILE - 1) / TSM_DENSE_TILE;
     uint32_t first_row = number / tiles_across * TSM_DENSE_TILE;
     uint32_t first_output = number % tiles_across * TSM_DENSE_TILE;
-    uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    uint32_t warp = threadIdx.x / WARP, in_warp = threadIdx.x % WARP;
     uint32_t down = warp / (TSM_DENSE_TILE / WARP_OUTPUTS) * WARP_ROWS;
     uint32_t across = warp % (TSM_DENSE_TILE / WARP_OUTPUTS) * WARP_OUTPUTS;
     if (first_row + down < rows) {
@@ -158,11 +160,12 @@ __device__ void compute_tile(const tsm_small_layer &layer, uint32_t rows, uint32
             sum_products<4>(layer, rows, first_row + down, first_output + across, sums);
         else
             sum_products<1>(layer, rows, first_row + down, first_output + across, sums);
-        tile[down + lane / WARP_OUTPUTS][across + lane % WARP_OUTPUTS] = total_for_lane(sums);
+        tile[down + in_warp / WARP_OUTPUTS][across + in_warp % WARP_OUTPUTS] =
+            total_for_thread(sums);
     }
     __syncthreads();
 
-    // Regrouped, so that each row leaves in one piece of 64 bytes.
+    // The threads are regrouped, so that each row of the tile is written as 64 contiguous bytes.
     down = threadIdx.x / TSM_DENSE_TILE;
     across = threadIdx.x % TSM_DENSE_TILE;
     uint32_t row = first_row + down, output = first_output + across;
@@ -171,8 +174,9 @@ __device__ void compute_tile(const tsm_small_layer &layer, uint32_t rows, uint32
             finish_value(epilogue, output, tile[down][across]);
 }
 
-// CUDA starts blocks in any order. Numbered as they start, they wait only for running ones.
-__device__ uint32_t take_number(tsm_block_counts *blocks)
+// CUDA may start blocks in any order. Numbering them in the order in which they start means that a
+// block waits only for blocks that are already running, so it cannot deadlock.
+__device__ uint32_t take_block_number(tsm_block_counts *blocks)
 {
     __shared__ uint32_t number;
     if (threadIdx.x == 0)
@@ -181,7 +185,8 @@ __device__ uint32_t take_number(tsm_block_counts *blocks)
     return number;
 }
 
-// No block of a layer finishes before all of the earlier ones, so one count serves every layer.
+// Wait until `count` blocks have finished. No block of a layer finishes before all the blocks of
+// earlier layers, so one counter is enough for every layer.
 __device__ void await_blocks(tsm_block_counts *blocks, uint32_t count)
 {
     if (threadIdx.x == 0) {
@@ -196,18 +201,18 @@ __device__ void count_block(tsm_block_counts *blocks)
 {
     __syncthreads();
     if (threadIdx.x == 0) {
-        __threadfence();
+        __threadfence(); // Pairs with the fence in await_blocks(), and publishes our rows.
         atomicInc(&blocks->finished, gridDim.x - 1);
     }
 }
 
-// A batch's load and its small layers, in one launch. For few rows, the time goes to launches and
-// latency, not arithmetic.
+// Load a batch and run its small layers, all in one launch. With few rows, launches and latency
+// take most of the time, and arithmetic little.
 extern "C" __global__ void __launch_bounds__(TSM_DENSE_THREADS, 2)
     run_chain(const __grid_constant__ tsm_chain_arguments job)
 {
-    tsm_block_counts *blocks = job.delivery.news.blocks;
-    uint32_t number = take_number(blocks), loaders = job.layers[0].first_block;
+    tsm_block_counts *blocks = job.delivery.completion.blocks;
+    uint32_t number = take_block_number(blocks), loaders = job.layers[0].first_block;
     if (number < loaders) {
         uint32_t across = loaders / job.rows;
         load_stripe(job.load, {number / across, number % across, across});
@@ -218,10 +223,10 @@ extern "C" __global__ void __launch_bounds__(TSM_DENSE_THREADS, 2)
         index--;
     const tsm_small_layer &layer = job.layers[index];
     await_blocks(blocks, layer.first_block);
-    bool delivers = index == job.count - 1 && job.delivery.news.flag;
+    bool delivers = index == job.count - 1 && job.delivery.completion.flag;
     compute_tile(layer, job.rows, number - layer.first_block, delivers ? &job.delivery : nullptr);
     if (delivers)
-        announce(job.delivery.news);
+        signal_completion(job.delivery.completion);
     else
         count_block(blocks);
 }

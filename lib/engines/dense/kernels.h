@@ -1,6 +1,7 @@
 /* The arguments of kernels.cu, as the host passes them. */
 #pragma once
 
+#include "cuda/completion.h"
 #include "cuda/scattered-rows.h"
 
 #define TSM_DENSE_THREADS 256
@@ -15,7 +16,7 @@ struct tsm_load_arguments {
     struct tsm_scattered_rows from;
 };
 
-/* What follows a layer's product. */
+/* The step after a layer's matrix product: adding the bias and applying the activation. */
 struct tsm_epilogue {
     float *values;
     const float *bias;
@@ -23,9 +24,12 @@ struct tsm_epilogue {
     int32_t activation;
 };
 
-/* With a flag to raise, a kernel's last rows go to the clients, and else to their `values`. */
+/*
+ * If `completion.flag` is set, the kernel ends the batch, and writes its last layer's rows to the
+ * clients at `to`. Otherwise it writes them to the epilogue's `values`.
+ */
 struct tsm_delivery {
-    struct tsm_announcement news;
+    struct tsm_completion completion;
     struct tsm_scattered_rows to;
 };
 
@@ -45,7 +49,10 @@ struct tsm_small_layer {
     struct tsm_epilogue epilogue;
 };
 
-/* Small layers in a row. The blocks before those of the first layer load the batch. */
+/*
+ * A chain is a run of small layers that one launch computes. Any blocks that come before the first
+ * layer's `first_block` load the batch's inputs.
+ */
 struct tsm_chain_arguments {
     uint32_t rows, count;
     struct tsm_small_layer layers[TSM_CHAIN_LAYERS];

@@ -11,7 +11,10 @@
 #define DIGITS "0123456789"
 #define MAX_WIDTH (1 << 24)
 
-/* The length of "PREFIX." in "PREFIX.role", 0 for a bare "role", and -1 for anything else. */
+/*
+ * Returns the length of "PREFIX." if `name` is "PREFIX.role", 0 if it is just "role", and otherwise
+ * -1.
+ */
 static int prefix_before(const char *name, const char *role)
 {
     const char *dot = strrchr(name, '.');
@@ -28,8 +31,8 @@ static int refuse(const struct tenshm_array *array, const char *reason)
         array->name, tsm_array_describe(array).text, reason);
 }
 
-static int find_partner(const struct tenshm_dataset *state, const struct tenshm_array *array,
-                        int prefix, const char *role, const struct tenshm_array **out)
+static int find_in_same_layer(const struct tenshm_dataset *state, const struct tenshm_array *array,
+                              int prefix, const char *role, const struct tenshm_array **out)
 {
     TSM_AUTO_FREE char *name = NULL;
     if (asprintf(&name, "%.*s%s", prefix, array->name, role) < 0) {
@@ -48,7 +51,7 @@ static int read_layer(const struct tenshm_dataset *state, const struct tenshm_ar
     if (weight->shape[0] - 1 >= MAX_WIDTH || weight->shape[1] - 1 >= MAX_WIDTH)
         return refuse(weight, "a layer is from 1 to 16,777,216 wide");
     const struct tenshm_array *bias;
-    TSM_TRY(find_partner(state, weight, prefix, "bias", &bias));
+    TSM_TRY(find_in_same_layer(state, weight, prefix, "bias", &bias));
     if (bias && (bias->ndim != 1 || bias->shape[0] != weight->shape[0]))
         return refuse(bias, "it does not have one element for each row of its weight");
     *out = (struct tsm_layer){.weight_array = weight,
@@ -70,7 +73,7 @@ static int read_tensor(const struct tenshm_dataset *state, const struct tenshm_a
     if (as_weight >= 0)
         return read_layer(state, array, as_weight, &model->layers[model->count++]);
     const struct tenshm_array *weight;
-    TSM_TRY(find_partner(state, array, as_bias, "weight", &weight));
+    TSM_TRY(find_in_same_layer(state, array, as_bias, "weight", &weight));
     return weight ? 0 : refuse(array, "it is a bias with no weight");
 }
 
@@ -79,7 +82,7 @@ static const char *name_of(const struct tsm_layer *layer)
     return layer->weight_array->name;
 }
 
-/* Without ".weight". */
+/* Returns the length of the layer's name without ".weight". */
 static int name_length(const struct tsm_layer *layer)
 {
     int prefix = prefix_before(name_of(layer), "weight");
@@ -160,7 +163,8 @@ static int check_chain(struct tsm_model *model)
     return 0;
 }
 
-static const char *setting(const struct tenshm_dataset *state, const char *given, const char *key)
+static const char *option_or_note(const struct tenshm_dataset *state, const char *given,
+                                  const char *key)
 {
     return given ? given : tenshm_dataset_note(state, key);
 }
@@ -190,17 +194,18 @@ int tsm_activation_parse(const char *name, enum tsm_activation *out)
 static int set_activations(const struct tenshm_dataset *state,
                            const struct tenshm_dense_options *options, struct tsm_model *model)
 {
-    const char *between = setting(state, options->activation, "activation");
+    const char *between = option_or_note(state, options->activation, "activation");
     if (!between && model->count > 1)
         return tsm_fail(EINVAL, "the weights do not say what lies between their layers; give "
                                 "--activation relu, tanh, sigmoid, gelu or none");
     for (size_t i = 0; i < model->count; i++)
         TSM_TRY(tsm_activation_parse(between, &model->layers[i].activation));
-    return tsm_activation_parse(setting(state, options->output_activation, "output_activation"),
-                                &model->layers[model->count - 1].activation);
+    return tsm_activation_parse(
+        option_or_note(state, options->output_activation, "output_activation"),
+        &model->layers[model->count - 1].activation);
 }
 
-/* A number or a fraction, whatever the program's locale is. NaN for anything else. */
+/* Parse a number or a fraction, whatever the program's locale is. Returns NaN for other text. */
 static double parse_scale(const char *text)
 {
     locale_t plain = newlocale(LC_NUMERIC_MASK, "C", NULL);
@@ -235,7 +240,7 @@ int tsm_model_read(const struct tenshm_dataset *state, const struct tenshm_dense
     if (model.count == 0)
         return tsm_fail(EINVAL, "there are no tensors; publish a state_dict of Linear layers");
 
-    const char *order = setting(state, options->layers, "layers");
+    const char *order = option_or_note(state, options->layers, "layers");
     TSM_TRY(order ? order_as_listed(&model, order) : order_by_numbers(&model));
     TSM_TRY(check_chain(&model));
     TSM_TRY(set_activations(state, options, &model));

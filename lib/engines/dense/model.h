@@ -6,7 +6,8 @@
 
 struct tsm_layer {
     const struct tenshm_array *weight_array, *bias_array; /* The bias may be missing. */
-    const float *weight, *bias; /* The same as F32, on the engine's device. The engine sets them. */
+    /* The engine sets these to the same values as F32, on its device. */
+    const float *weight, *bias;
     uint32_t inputs, outputs;
     enum tsm_activation activation;
 };
@@ -14,13 +15,13 @@ struct tsm_layer {
 struct tsm_model {
     struct tsm_layer *layers; /* Release with free(). */
     size_t count;
-    uint32_t widest; /* Of all inputs and outputs. */
+    uint32_t widest; /* The most inputs or outputs that any layer has. */
     double input_scale;
 };
 
 int tsm_model_read(const struct tenshm_dataset *state, const struct tenshm_dense_options *options,
                    struct tsm_model *out);
 
-/* NULL is none. */
+/* A NULL name means TSM_NONE. */
 int tsm_activation_parse(const char *name, enum tsm_activation *out);
 const char *tsm_activation_name(enum tsm_activation activation);

@@ -9,17 +9,20 @@
 #include "engines/dense/blas-fork.h"
 #include "engines/dense/few-rows.h"
 
-/* With more threads than this, BLAS is ahead of one core, unless there are few outputs to share. */
+/*
+ * With more than FEW_THREADS threads, BLAS beats few-rows.c on its one core, unless the layer has
+ * too few outputs to divide among them.
+ */
 enum { FEW_THREADS = 4, FEW_OUTPUTS = 64 };
 
-struct cpu {
+struct cpu_backend {
     float *activations[2]; /* Layers read one and write the other. */
     float *parameters;
 };
 
 static int create(const struct tsm_backend_setup *setup, void **state, float **parameters)
 {
-    struct cpu *cpu = *state = calloc(1, sizeof(*cpu));
+    struct cpu_backend *cpu = *state = calloc(1, sizeof(*cpu));
     if (!cpu)
         return tsm_fail_memory();
     cpu->activations[0] = calloc(setup->max_rows * setup->widest, sizeof(float));
@@ -30,7 +33,7 @@ static int create(const struct tsm_backend_setup *setup, void **state, float **p
 
 static void destroy(void *state)
 {
-    struct cpu *cpu = state;
+    struct cpu_backend *cpu = state;
     free(cpu->activations[0]);
     free(cpu->activations[1]);
     free(cpu->parameters);
@@ -39,7 +42,7 @@ static void destroy(void *state)
 
 static void activate(enum tsm_activation activation, float *values, size_t count)
 {
-    /* With a constant, the commonest case becomes a vector loop. */
+    /* ReLU is the commonest case. With a constant activation, the compiler vectorises its loop. */
     for (size_t i = 0; activation == TSM_RELU && i < count; i++)
         values[i] = tsm_activate(TSM_RELU, values[i]);
     for (size_t i = 0; activation > TSM_RELU && i < count; i++)
@@ -52,12 +55,15 @@ static enum method method_for(const struct tsm_layer *layer, uint64_t rows)
 {
     if (rows <= 2)
         return BY_ROW;
-    bool one_core_will_do =
+    bool one_core_is_enough =
         layer->outputs <= FEW_OUTPUTS || openblas_get_num_threads() <= FEW_THREADS;
-    return rows <= TSM_FEW_ROWS && one_core_will_do ? BY_TILES : BY_MATRIX;
+    return rows <= TSM_FEW_ROWS && one_core_is_enough ? BY_TILES : BY_MATRIX;
 }
 
-/* The rows that a layer reads. For BY_MATRIX they follow the first, and else may lie apart. */
+/*
+ * The rows that a layer reads. For BY_MATRIX they are contiguous from `starts[0]`. For the other
+ * methods each has its own start.
+ */
 struct rows {
     int count;
     enum method method;
@@ -100,21 +106,24 @@ static void run_layer(const struct tsm_layer *layer, const struct rows *in, floa
     activate(layer->activation, out, (size_t)rows * outputs);
 }
 
-/* Find the batch's rows as scaled floats: where they are if that will do, and else in `room`. */
-static int load(const struct tsm_model *model, const struct tenshm_batch *batch, float *room,
-                struct rows *out)
+/*
+ * Get the batch's rows as scaled floats. They are used in place if possible, and are otherwise
+ * converted into `buffer`.
+ */
+static int load_inputs(const struct tsm_model *model, const struct tenshm_batch *batch,
+                       float *buffer, struct rows *out)
 {
     size_t count, width = model->layers[0].inputs;
     const struct tenshm_array *input = tenshm_batch_inputs(batch, &count);
     const struct tenshm_piece *pieces = tenshm_batch_pieces(batch, &count);
-    *out = rows_for(model->layers, room, (int)input->shape[0]);
+    *out = rows_for(model->layers, buffer, (int)input->shape[0]);
     bool in_place = input->dtype == TENSHM_F32 && model->input_scale == 1 &&
                     (count == 1 || out->method != BY_MATRIX);
     for (size_t i = 0, row = 0; i < count; row += pieces[i++].rows) {
         for (size_t k = 0; in_place && k < pieces[i].rows && row + k < TSM_FEW_ROWS; k++)
             out->starts[row + k] = (const float *)pieces[i].inputs[0] + k * width;
         if (!in_place)
-            TSM_TRY(tenshm_convert(room + row * width, TENSHM_F32, pieces[i].inputs[0],
+            TSM_TRY(tenshm_convert(buffer + row * width, TENSHM_F32, pieces[i].inputs[0],
                                    input->dtype, pieces[i].rows * width, model->input_scale));
     }
     return 0;
@@ -122,9 +131,9 @@ static int load(const struct tsm_model *model, const struct tenshm_batch *batch,
 
 static int start(void *state, const struct tsm_model *model, const struct tenshm_batch *batch)
 {
-    const struct cpu *cpu = state;
+    const struct cpu_backend *cpu = state;
     struct rows rows;
-    TSM_TRY(load(model, batch, cpu->activations[0], &rows));
+    TSM_TRY(load_inputs(model, batch, cpu->activations[0], &rows));
     for (size_t i = 0; i < model->count; i++) {
         if (i > 0)
             rows = rows_for(&model->layers[i], cpu->activations[i % 2], rows.count);

@@ -1,4 +1,6 @@
-/* The graph engine: keeping the caller's graphs, choosing one for a batch, and following weights.
+/*
+ * The graph engine. It keeps the CUDA graphs that the caller captured, chooses one for each batch,
+ * and updates the mirrors of the weights. launcher.c does the work on the GPU.
  */
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -13,6 +15,7 @@
 
 enum { LANES_WITHOUT_GRAPHS = 2 };
 
+/* Device memory that gets a copy of one array of each new version of the weights. */
 struct mirror {
     void *to;
     const struct tenshm_array *from;
@@ -21,11 +24,14 @@ struct mirror {
 struct graphs {
     int device;
     uint64_t next_seed;
-    struct tenshm_graph *list; /* In rising order of rows. Each owns its arrays and their names. */
+    /* The graphs are sorted by rows, smallest first. Each owns its arrays and their names. */
+    struct tenshm_graph *list;
     size_t count;
     struct mirror *mirrors;
     size_t mirror_count;
-    bool alarmed[TENSHM_MAX_DEPTH]; /* The lane's batch has set off its graph's alarm. */
+    /* For each lane, whether its graph set its error flag (tenshm_graph.alarm). The server then
+     * starts the batch again, and it must not go to a graph. */
+    bool flagged[TENSHM_MAX_DEPTH];
 
     tenshm_compute_fn compute;
     void (*destroy_context)(void *context);
@@ -101,7 +107,7 @@ static uint64_t rows_of(const struct tenshm_graph *graph)
     return graph->inputs->shape[0];
 }
 
-static bool has_like_rows(const struct tenshm_array *a, const struct tenshm_array *b)
+static bool has_same_row_type(const struct tenshm_array *a, const struct tenshm_array *b)
 {
     return a->dtype == b->dtype && a->ndim == b->ndim &&
            memcmp(a->shape + 1, b->shape + 1, (a->ndim - 1) * sizeof(*a->shape)) == 0;
@@ -112,7 +118,7 @@ static bool fits(const struct tenshm_graph *graph, const struct tenshm_array *in
     if (graph->input_count != count || rows_of(graph) < inputs->shape[0])
         return false;
     for (size_t i = 0; i < count; i++)
-        if (!has_like_rows(&graph->inputs[i], &inputs[i]) ||
+        if (!has_same_row_type(&graph->inputs[i], &inputs[i]) ||
             (count > 1 && strcmp(graph->inputs[i].name, inputs[i].name) != 0))
             return false;
     return true;
@@ -124,9 +130,9 @@ static int start(void *context, struct tenshm_batch *batch)
     size_t count;
     const struct tenshm_array *inputs = tenshm_batch_inputs(batch, &count);
     unsigned lane = tenshm_batch_lane(batch);
-    bool alarmed = graphs->alarmed[lane];
-    graphs->alarmed[lane] = false;
-    for (size_t i = 0; i < graphs->count && !alarmed; i++)
+    bool flagged = graphs->flagged[lane];
+    graphs->flagged[lane] = false;
+    for (size_t i = 0; i < graphs->count && !flagged; i++)
         if (graphs->list[i].lane == lane && fits(&graphs->list[i], inputs, count))
             return graphs->module->replay(graphs->launcher, batch, &graphs->list[i],
                                           graphs->next_seed++);
@@ -135,7 +141,7 @@ static int start(void *context, struct tenshm_batch *batch)
     if (graphs->compute)
         return graphs->module->call(graphs->launcher, batch, graphs->device, graphs->compute,
                                     graphs->context);
-    if (alarmed)
+    if (flagged)
         return tsm_fail(EDOM, "the model refuses the values in the request");
     const struct tenshm_graph *largest = &graphs->list[graphs->count - 1];
     return tsm_fail(EINVAL,
@@ -150,7 +156,7 @@ static int poll_batch(void *context, struct tenshm_batch *batch)
     struct graphs *graphs = context;
     unsigned lane = tenshm_batch_lane(batch);
     int done = graphs->module->poll(graphs->launcher, lane);
-    graphs->alarmed[lane] = done == TENSHM_BATCH_AGAIN;
+    graphs->flagged[lane] = done == TENSHM_BATCH_AGAIN;
     return done;
 }
 

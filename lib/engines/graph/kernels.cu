@@ -2,7 +2,7 @@
 #include "cuda/completion.cuh"
 #include "engines/graph/kernels.h"
 
-// Copies the whole units, and gives how many bytes those were.
+// Copy as many whole units as fit in `size`. Returns the number of bytes copied.
 template <typename Unit> __device__ uint64_t copy_units(char *to, const char *from, uint64_t size)
 {
     uint64_t count = size / sizeof(Unit), stride = uint64_t(gridDim.x) * blockDim.x;
@@ -12,7 +12,7 @@ template <typename Unit> __device__ uint64_t copy_units(char *to, const char *fr
     return count * sizeof(Unit);
 }
 
-// PCIe is fast only in wide steps.
+// Use the widest unit that the alignment allows, because narrow accesses over PCIe are slow.
 __device__ void copy_bytes(char *__restrict__ to, const char *__restrict__ from, uint64_t size)
 {
     uintptr_t alignment = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
@@ -58,7 +58,7 @@ extern "C" __global__ void deliver_pieces(const __grid_constant__ tsm_move_argum
 {
     Piece piece(job);
     copy_bytes(piece.scattered, piece.joined, piece.size);
-    if (job.alarm && is_first_thread())
-        *job.alarm_on_host = *job.alarm;
-    announce(job.announcement);
+    if (job.error_flag && is_first_thread())
+        *job.error_flag_on_host = *job.error_flag;
+    signal_completion(job.completion);
 }

@@ -1,6 +1,7 @@
 /* The arguments of kernels.cu, as the host passes them. */
 #pragma once
 
+#include "cuda/completion.h"
 #include "cuda/scattered-rows.h"
 
 #define TSM_MOVE_THREADS 256
@@ -14,10 +15,11 @@ struct tsm_span_arguments {
 struct tsm_move_arguments {
     char *joined; /* The whole array, in device memory. */
     uint64_t row_bytes;
-    uint64_t *seed_word; /* If it is not NULL, it gets `seed`. */
+    uint64_t *seed_word; /* If this is not NULL, the kernel stores `seed` in it. */
     uint64_t seed;
-    const bool *alarm; /* If it is not NULL, it goes to `alarm_on_host`. */
-    bool *alarm_on_host;
-    struct tsm_announcement announcement;
+    /* If this is not NULL, the kernel copies it to `error_flag_on_host`. */
+    const bool *error_flag;
+    bool *error_flag_on_host;
+    struct tsm_completion completion;
     struct tsm_scattered_rows pieces;
 };

@@ -1,4 +1,6 @@
-/* The graph engine's module: a batch is a kernel for each input, a graph, and one for each output.
+/*
+ * The graph engine's module. For each batch it queues a kernel for each input, which joins the
+ * clients' pieces, then the graph, and then a kernel for each output, which delivers the answers.
  */
 #include "engines/graph/launcher.h"
 
@@ -13,7 +15,8 @@ TSM_EMBED_KERNELS(move_kernels, "lib/engines/graph/kernels.fatbin");
 
 enum {
     BLOCK_BYTES = 16 * TSM_MOVE_THREADS,
-    MAX_MOVE_BLOCKS = 256, /* They fill PCIe, and leave the other lane its cores. */
+    /* This many blocks saturate PCIe, and leave multiprocessors free for other batches. */
+    MAX_MOVE_BLOCKS = 256,
     MAX_COPY_BLOCKS = 4096,
     ALIGNMENT = 256,
 };
@@ -26,7 +29,7 @@ struct staging {
 };
 
 struct tsm_launcher {
-    struct tsm_lane lanes[TENSHM_MAX_DEPTH];
+    struct tsm_batch_stream streams[TENSHM_MAX_DEPTH];
     struct staging stagings[TENSHM_MAX_DEPTH];
 };
 
@@ -56,8 +59,8 @@ static int load_kernels(void)
 }
 
 /* Run a kernel on `parts` pieces or spans, of which the largest has `bytes`. */
-static int run(CUkernel kernel, void *job, uint64_t parts, uint64_t bytes, uint64_t max_blocks,
-               CUstream stream)
+static int launch_copy(CUkernel kernel, void *job, uint64_t parts, uint64_t bytes,
+                       uint64_t max_blocks, CUstream stream)
 {
     uint64_t wanted = tsm_round_up(bytes, BLOCK_BYTES) / BLOCK_BYTES;
     unsigned across = (unsigned)tsm_max(1, tsm_min(wanted, max_blocks / parts));
@@ -75,7 +78,7 @@ static int copy_spans(const struct tenshm_span *spans, size_t count, void *strea
             job.spans[i] = spans[done + i];
             largest = tsm_max(largest, job.spans[i].size);
         }
-        TSM_TRY(run(kernels.copy_spans, &job, parts, largest, MAX_COPY_BLOCKS, stream));
+        TSM_TRY(launch_copy(kernels.copy_spans, &job, parts, largest, MAX_COPY_BLOCKS, stream));
     }
     return 0;
 }
@@ -97,7 +100,7 @@ static int create(unsigned lanes, struct tsm_launcher **out)
         return tsm_fail_memory();
     TSM_TRY(load_kernels());
     for (unsigned i = 0; i < lanes; i++)
-        TSM_TRY(tsm_lane_open(&launcher->lanes[i]));
+        TSM_TRY(tsm_batch_stream_open(&launcher->streams[i]));
     return 0;
 }
 
@@ -125,8 +128,8 @@ static void free_staging(struct staging *staging, CUstream stream)
 static void destroy(struct tsm_launcher *launcher)
 {
     for (unsigned i = 0; i < TENSHM_MAX_DEPTH; i++) {
-        free_staging(&launcher->stagings[i], launcher->lanes[i].stream);
-        tsm_lane_close(&launcher->lanes[i]);
+        free_staging(&launcher->stagings[i], launcher->streams[i].handle);
+        tsm_batch_stream_close(&launcher->streams[i]);
     }
     free(launcher);
 }
@@ -136,44 +139,49 @@ static uint64_t row_bytes_of(const struct tenshm_array *array)
     return array->shape[0] ? tenshm_array_bytes(array) / array->shape[0] : 0;
 }
 
-static int move(CUkernel kernel, const struct tsm_lane *lane, struct tsm_move_arguments *job,
-                const struct tenshm_array *array, uint64_t largest_piece)
+static int move_array(CUkernel kernel, const struct tsm_batch_stream *stream,
+                      struct tsm_move_arguments *job, const struct tenshm_array *array,
+                      uint64_t largest_piece)
 {
     job->joined = array->data;
     job->row_bytes = row_bytes_of(array);
-    return run(kernel, job, job->pieces.count, largest_piece * job->row_bytes, MAX_MOVE_BLOCKS,
-               lane->stream);
+    return launch_copy(kernel, job, job->pieces.count, largest_piece * job->row_bytes,
+                       MAX_MOVE_BLOCKS, stream->handle);
 }
 
 static int join_inputs(const struct tsm_launcher *launcher, const struct tenshm_batch *batch,
                        const struct tenshm_graph *graph, uint64_t seed)
 {
-    const struct tsm_lane *lane = &launcher->lanes[tenshm_batch_lane(batch)];
+    const struct tsm_batch_stream *stream = &launcher->streams[tenshm_batch_lane(batch)];
     struct tsm_move_arguments job = {.seed_word = graph->seed, .seed = seed};
     for (size_t i = 0; i < graph->input_count; i++) {
         uint64_t largest = tsm_list_rows(batch, TSM_INPUT, i, &job.pieces);
-        TSM_TRY(move(kernels.join_pieces, lane, &job, &graph->inputs[i], largest));
+        TSM_TRY(move_array(kernels.join_pieces, stream, &job, &graph->inputs[i], largest));
     }
     return 0;
 }
 
-/* Beside the lane's flag, which also orders it. */
-static bool *alarm_of(const struct tsm_lane *lane)
+/*
+ * The host's copy of the error flag lies just after the stream's completion flag. It is written
+ * before that flag, so it is valid once the batch has ended.
+ */
+static bool *error_flag_of(const struct tsm_batch_stream *stream)
 {
-    return (bool *)(lane->flag + 1);
+    return (bool *)(stream->flag + 1);
 }
 
 static int deliver_outputs(const struct tsm_launcher *launcher, const struct tenshm_batch *batch,
                            const struct tenshm_graph *graph)
 {
-    const struct tsm_lane *lane = &launcher->lanes[tenshm_batch_lane(batch)];
-    struct tsm_move_arguments job = {.alarm = graph->alarm, .alarm_on_host = alarm_of(lane)};
-    *job.alarm_on_host = false;
+    const struct tsm_batch_stream *stream = &launcher->streams[tenshm_batch_lane(batch)];
+    struct tsm_move_arguments job = {.error_flag = graph->alarm,
+                                     .error_flag_on_host = error_flag_of(stream)};
+    *job.error_flag_on_host = false;
     for (size_t i = 0; i < graph->output_count; i++) {
         if (i + 1 == graph->output_count)
-            job.announcement = tsm_lane_announcement(lane);
+            job.completion = tsm_batch_stream_completion(stream);
         uint64_t largest = tsm_list_rows(batch, TSM_OUTPUT, i, &job.pieces);
-        TSM_TRY(move(kernels.deliver_pieces, lane, &job, &graph->outputs[i], largest));
+        TSM_TRY(move_array(kernels.deliver_pieces, stream, &job, &graph->outputs[i], largest));
     }
     return 0;
 }
@@ -193,10 +201,10 @@ static int declare_outputs(struct tenshm_batch *batch, const struct tenshm_graph
 static int enqueue_graph(struct tsm_launcher *launcher, struct tenshm_batch *batch,
                          const struct tenshm_graph *graph, uint64_t seed)
 {
-    CUstream stream = launcher->lanes[tenshm_batch_lane(batch)].stream;
+    CUstream stream = launcher->streams[tenshm_batch_lane(batch)].handle;
     TSM_TRY(join_inputs(launcher, batch, graph, seed));
     TSM_TRY(launch(graph->exec, stream));
-    /* Only now, so that the GPU works meanwhile. */
+    /* The outputs are declared after the launch, so that the GPU works in the meantime. */
     TSM_TRY(declare_outputs(batch, graph));
     return deliver_outputs(launcher, batch, graph);
 }
@@ -204,12 +212,12 @@ static int enqueue_graph(struct tsm_launcher *launcher, struct tenshm_batch *bat
 static int replay(struct tsm_launcher *launcher, struct tenshm_batch *batch,
                   const struct tenshm_graph *graph, uint64_t seed)
 {
-    return tsm_lane_started(&launcher->lanes[tenshm_batch_lane(batch)],
-                            enqueue_graph(launcher, batch, graph, seed));
+    return tsm_batch_stream_started(&launcher->streams[tenshm_batch_lane(batch)],
+                                    enqueue_graph(launcher, batch, graph, seed));
 }
 
-/* In stream order where it can be, since cuMemFree() would wait for the whole GPU. */
-static int make_room(struct staging *staging, uint64_t size, CUstream stream)
+/* Allocate and free in stream order if the GPU can, because cuMemFree() waits for the whole GPU. */
+static int resize_staging(struct staging *staging, uint64_t size, CUstream stream)
 {
     if (size <= staging->size && size >= staging->size / 1024)
         return 0;
@@ -221,15 +229,15 @@ static int make_room(struct staging *staging, uint64_t size, CUstream stream)
     return 0;
 }
 
-static int stage(struct staging *staging, struct tenshm_array *inputs, size_t count, int device,
-                 CUstream stream)
+static int place_in_staging(struct staging *staging, struct tenshm_array *inputs, size_t count,
+                            int device, CUstream stream)
 {
     uint64_t size = ALIGNMENT, offsets[TENSHM_MAX_CALL_ARRAYS];
     for (size_t i = 0; i < count; i++) {
         offsets[i] = size - ALIGNMENT;
         size += tsm_round_up(tenshm_array_bytes(&inputs[i]), ALIGNMENT);
     }
-    TSM_TRY(make_room(staging, size, stream));
+    TSM_TRY(resize_staging(staging, size, stream));
     for (size_t i = 0; i < count; i++) {
         inputs[i].data = (char *)staging->memory + offsets[i];
         inputs[i].device = device;
@@ -251,13 +259,14 @@ static int enqueue_call(struct tsm_launcher *launcher, struct tenshm_batch *batc
                         tenshm_compute_fn compute, void *context)
 {
     unsigned lane = tenshm_batch_lane(batch);
-    CUstream stream = launcher->lanes[lane].stream;
+    CUstream stream = launcher->streams[lane].handle;
     struct tenshm_array inputs[TENSHM_MAX_CALL_ARRAYS];
     struct tenshm_graph arrays = {.inputs = inputs};
     const struct tenshm_array *shapes = tenshm_batch_inputs(batch, &arrays.input_count);
     memcpy(inputs, shapes, arrays.input_count * sizeof(*inputs));
 
-    TSM_TRY(stage(&launcher->stagings[lane], inputs, arrays.input_count, device, stream));
+    TSM_TRY(
+        place_in_staging(&launcher->stagings[lane], inputs, arrays.input_count, device, stream));
     TSM_TRY(join_inputs(launcher, batch, &arrays, 0));
     TSM_TRY(compute(context, inputs, arrays.input_count, stream, &arrays.outputs,
                     &arrays.output_count));
@@ -269,14 +278,14 @@ static int enqueue_call(struct tsm_launcher *launcher, struct tenshm_batch *batc
 static int call(struct tsm_launcher *launcher, struct tenshm_batch *batch, int device,
                 tenshm_compute_fn compute, void *context)
 {
-    return tsm_lane_started(&launcher->lanes[tenshm_batch_lane(batch)],
-                            enqueue_call(launcher, batch, device, compute, context));
+    return tsm_batch_stream_started(&launcher->streams[tenshm_batch_lane(batch)],
+                                    enqueue_call(launcher, batch, device, compute, context));
 }
 
 static int poll_lane(struct tsm_launcher *launcher, unsigned lane)
 {
-    int done = tsm_lane_poll(&launcher->lanes[lane]);
-    return done == 1 && *alarm_of(&launcher->lanes[lane]) ? TENSHM_BATCH_AGAIN : done;
+    int done = tsm_batch_stream_poll(&launcher->streams[lane]);
+    return done == 1 && *error_flag_of(&launcher->streams[lane]) ? TENSHM_BATCH_AGAIN : done;
 }
 
 TSM_MODULE(struct tsm_graph_module) = {

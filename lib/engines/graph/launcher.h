@@ -12,18 +12,19 @@ struct tsm_graph_module {
     int (*copy_spans)(const struct tenshm_span *spans, size_t count, void *stream);
     int (*launch)(void *exec, void *stream);
 
-    /* Gives a launcher, which needs destroy() even on failure. */
+    /* Create a launcher. Call destroy() on one that is not NULL, even if this fails. */
     int (*create)(unsigned lanes, struct tsm_launcher **out);
     void (*destroy)(struct tsm_launcher *launcher);
 
-    /* Queue a batch on a graph that fits it, whose generator gets `seed`. */
+    /* Queue a batch on a graph that fits it. `seed` seeds the graph's random number generator. */
     int (*replay)(struct tsm_launcher *launcher, struct tenshm_batch *batch,
                   const struct tenshm_graph *graph, uint64_t seed);
 
-    /* Queue a batch through a function. */
+    /* Queue a batch by calling `compute`, with no graph. */
     int (*call)(struct tsm_launcher *launcher, struct tenshm_batch *batch, int device,
                 tenshm_compute_fn compute, void *context);
 
-    /* As struct tenshm_engine has it. A graph's alarm gives TENSHM_BATCH_AGAIN. */
+    /* This works like the poll() of struct tenshm_engine. It returns TENSHM_BATCH_AGAIN if the
+     * graph set its error flag. */
     int (*poll)(struct tsm_launcher *launcher, unsigned lane);
 };

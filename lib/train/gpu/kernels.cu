@@ -1,5 +1,6 @@
-// The trainer's kernels. A weight's gradient is used where it is made, so a step reads and writes
-// each parameter and moment once. No sum depends on the order in which blocks run.
+// The trainer's kernels. The kernel that computes a weight's gradient also applies it, so an update
+// reads and writes each parameter and moment only once. No sum depends on the order in which blocks
+// run, so results are repeatable.
 #include "train/gpu/product.cuh"
 
 // ---- Batches ------------------------------------------------------------------------------------
@@ -56,7 +57,7 @@ extern "C" __global__ void score(const __grid_constant__ tsm_layer_job job)
         score_sum_of(job, row) = {before.loss + score_sum.loss, before.correct + score_sum.correct};
 }
 
-// ---- What follows each of a layer's three products ----------------------------------------------
+// ---- The epilogues of a layer's three products --------------------------------------------------
 
 struct Activate {
     const tsm_layer_job &job;
@@ -81,7 +82,7 @@ struct Activate {
     }
 };
 
-struct PassBack {
+struct Backpropagate {
     const tsm_layer_job &job;
     uint32_t row, column;
     Cursor deltas{job.in.deltas, row, column};
@@ -102,7 +103,8 @@ struct PassBack {
     }
 };
 
-// Moments are not wanted again until the next step, so they are the first to leave the cache.
+// Moments are not needed again until the next step, so this store marks them to be evicted from the
+// cache first.
 __device__ void store_moment(Quad &moment, Quad value)
 {
     const float *items = value.items;
@@ -149,22 +151,23 @@ template <tsm_matrix tsm_layer_job::*PARAMETERS> struct Optimize {
     }
 };
 
-// Start a row of tiles' weights and moments on their way to the cache, to arrive while the gradient
-// is made. Each block asks for one unbroken piece of those rows, which is what memory serves best.
+// Prefetch the weights and moments of a row of tiles into the L2 cache, so that they arrive while
+// the gradient is computed. Each block asks for one contiguous chunk of those rows instead of its
+// own tile, because memory is fastest for contiguous reads.
 template <typename Tile> __device__ void prefetch_state(const tsm_layer_job &job)
 {
 #if __CUDA_ARCH__ >= 900
-    constexpr int PIECE = Tile::ROWS * Tile::COLUMNS;
-    uint32_t row = blockIdx.y * Tile::ROWS, start = blockIdx.x * PIECE;
-    int floats = min(PIECE, int(min(Tile::ROWS, job.out.width - row) * job.weight.pitch - start));
-    const float *piece = locate(job.weight, row, start);
+    constexpr int CHUNK = Tile::ROWS * Tile::COLUMNS;
+    uint32_t row = blockIdx.y * Tile::ROWS, start = blockIdx.x * CHUNK;
+    int floats = min(CHUNK, int(min(Tile::ROWS, job.out.width - row) * job.weight.pitch - start));
+    const float *chunk = locate(job.weight, row, start);
     int planes = threadIdx.x > 0 || floats <= 0 ? 0 : job.optimizer == TENSHM_SGD ? 2 : 3;
-    for (int plane = 0; plane < planes; plane++, piece += job.plane)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "r"(floats * 4));
+    for (int plane = 0; plane < planes; plane++, chunk += job.plane)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(chunk), "r"(floats * 4));
 #endif
 }
 
-// The biases that go with a tile's rows of weights.
+// Update the biases that belong to a tile's rows of weights.
 template <typename Tile> __device__ void update_biases(const tsm_layer_job &job)
 {
     constexpr int QUADS = Tile::ROWS / 4, GROUPS = Tile::THREADS / QUADS;
@@ -195,7 +198,8 @@ template <typename Tile> __device__ void forward(const tsm_layer_job &job)
 
 template <typename Tile> __device__ void backward(const tsm_layer_job &job)
 {
-    Tile::template multiply<ALONG_ROWS, DOWN_COLUMNS, PassBack>(job, job.out.deltas, job.weight);
+    Tile::template multiply<ALONG_ROWS, DOWN_COLUMNS, Backpropagate>(job, job.out.deltas,
+                                                                     job.weight);
 }
 
 // The grid has one more column of blocks, for the biases.
@@ -218,7 +222,7 @@ template <typename Tile> __device__ void update(const tsm_layer_job &job)
         pass<Shape>(job);                                                                          \
     }
 
-// Tuned on an H100.
+// These sizes were tuned on an H100.
 using Small = Tile<TSM_SMALL_TILE, 64, 4, 16, 4, 2, FETCH_FIRST>;
 using Medium = Tile<TSM_MEDIUM_TILE, 32, 4, 4, 4, 2, FETCH_FIRST>;
 using Large = Tile<TSM_LARGE_TILE, 16, 8, 1, 4, 3, FETCH_LAST>;
@@ -228,11 +232,11 @@ using LargeUpdate = Tile<TSM_LARGE_TILE, 16, 8, 1, 4, 3, FETCH_FIRST>;
 KERNEL(forward, small, Small)
 KERNEL(forward, medium, Medium)
 KERNEL(forward, large, Large)
-KERNEL(forward, ready, ReadyTile)
+KERNEL(forward, after_cublas, CublasTile)
 KERNEL(backward, small, Small)
 KERNEL(backward, medium, Medium)
 KERNEL(backward, large, Large)
-KERNEL(backward, ready, ReadyTile)
+KERNEL(backward, after_cublas, CublasTile)
 KERNEL(update, small, Small)
 KERNEL(update, medium, MediumUpdate)
 KERNEL(update, large, LargeUpdate)

@@ -10,7 +10,10 @@ struct tsm_matrix {
     uint32_t pitch;
 };
 
-/* Fetches the next few steps' batches, and works out their coefficients. A block takes a row. */
+/*
+ * The kernel `stage` fetches the batches of the next few steps, and computes the optimiser's
+ * coefficients for those steps. Each block fetches one row.
+ */
 #define TSM_STAGE_THREADS 64
 struct tsm_stage_job {
     struct tsm_step_range range;
@@ -23,39 +26,41 @@ struct tsm_stage_job {
 };
 
 /* A layer's values for one batch. */
-struct tsm_signal {
+struct tsm_layer_values {
     struct tsm_matrix values;
-    /* The gradient before the activation. Until that is known, the activation's argument. */
+    /* The gradient with respect to the activation's input. Until the backward pass writes it, this
+     * holds that input itself, for an activation whose derivative needs it. */
     struct tsm_matrix deltas;
     uint32_t width;
     int32_t activation;
 };
 
 /* A product has `rows` by `columns` sums, each of `depth` terms. */
-struct tsm_extent {
+struct tsm_product_shape {
     uint32_t rows, columns, depth;
 };
 
 struct tsm_layer_job {
-    struct tsm_extent extent;
-    struct tsm_signal in, out;
+    struct tsm_product_shape shape;
+    struct tsm_layer_values in, out;
     struct tsm_matrix weight, bias;
     struct tsm_matrix labels;
-    struct tsm_matrix product; /* From cuBLAS, for the kernels that only finish one. */
+    /* The result from cuBLAS, for the kernels that only apply an epilogue to it. */
+    struct tsm_matrix product;
     uint64_t plane;
     const struct tsm_coefficients *coefficients;
-    struct tsm_score_sum
-        *score_sums; /* [trial][row of a batch], so that sums have a fixed order. */
+    /* There is one for each [trial][row of a batch], so that additions have a fixed order. */
+    struct tsm_score_sum *score_sums;
     uint32_t rows, batch;
     int32_t optimizer, loss;
 };
 
-/* A warp takes a row. */
+/* In the kernel `score`, each warp scores one row. */
 #define TSM_SCORE_THREADS 128
 
 /* The rows and columns of a product that one block takes. */
 #define TSM_SMALL_TILE 16
 #define TSM_MEDIUM_TILE 32
 #define TSM_LARGE_TILE 64
-#define TSM_READY_ROWS 16
-#define TSM_READY_COLUMNS 256
+#define TSM_CUBLAS_TILE_ROWS 16
+#define TSM_CUBLAS_TILE_COLUMNS 256

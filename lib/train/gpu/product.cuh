@@ -1,8 +1,9 @@
-// One block's tile of a matrix product in fp32, handed to an epilogue while it is still on the
-// chip.
+// One block's tile of a matrix product in fp32. The result goes to an epilogue while it is still in
+// shared memory.
 //
-// An epilogue is made for four columns of one row, and serves them in the rows below it too:
-// fetch(down) loads what it needs, and finish(down, fetched, sums) stores the result.
+// An epilogue is constructed for four columns of one row, and handles the same columns in the rows
+// below it too. For the row that is `down` rows below, fetch(down) loads what the epilogue needs,
+// and finish(down, fetched, sums) stores the result.
 #pragma once
 
 #include "cuda/elements.cuh"
@@ -26,7 +27,7 @@ __device__ inline float *locate(const tsm_matrix &matrix, uint32_t row, uint32_t
     return matrix.data + blockIdx.z * matrix.trial_stride + uint64_t(row) * matrix.pitch + column;
 }
 
-// The quad at a place in this block's trial's matrix, and those below it.
+// Points at a quad in the matrix of this block's trial. Indexing gives the quads in the rows below.
 struct Cursor {
     float *top;
     uint32_t pitch;
@@ -49,7 +50,7 @@ struct Cursor {
     }
 };
 
-// Start copying a quad into shared memory, or else four zeros.
+// Start copying a quad into shared memory. If it is not `inside` the matrix, write zeros instead.
 __device__ inline void copy_quad(float *to, const Quad &from, bool inside)
 {
 #if __CUDA_ARCH__ >= 800
@@ -69,7 +70,7 @@ __device__ inline void end_copy_group()
 #endif
 }
 
-// Wait for the whole block's copies, but for their last PENDING groups.
+// Wait for the copies of the whole block, except those in its last PENDING copy groups.
 template <int PENDING> __device__ void await_copies()
 {
 #if __CUDA_ARCH__ >= 800
@@ -85,11 +86,12 @@ enum Sum { ALONG_ROWS, DOWN_COLUMNS };
 template <Sum SUM, int SIZE, int DEPTH, int SHARE, int THREADS> struct Panel {
     static constexpr int ROWS = SUM == ALONG_ROWS ? SIZE : DEPTH;
     static constexpr int COLUMNS = SUM == ALONG_ROWS ? DEPTH : SIZE;
-    static constexpr int PITCH = COLUMNS + (SUM == ALONG_ROWS ? 4 : 0); // Rows in different banks.
+    // The padding puts consecutive rows in different banks of shared memory.
+    static constexpr int PITCH = COLUMNS + (SUM == ALONG_ROWS ? 4 : 0);
     static constexpr int FLOATS = ROWS * PITCH;
-    static constexpr int ROWS_A_PASS = THREADS / (COLUMNS / 4);
+    static constexpr int ROWS_PER_PASS = THREADS / (COLUMNS / 4);
 
-    static_assert(ROWS % ROWS_A_PASS == 0);
+    static_assert(ROWS % ROWS_PER_PASS == 0);
 
     uint32_t offset = my_row() * PITCH + my_column();
     Cursor next;
@@ -116,7 +118,7 @@ template <Sum SUM, int SIZE, int DEPTH, int SHARE, int THREADS> struct Panel {
     {
         int rows = columns_left > 0 ? rows_left : 0;
 #pragma unroll
-        for (int row = 0; row < ROWS; row += ROWS_A_PASS)
+        for (int row = 0; row < ROWS; row += ROWS_PER_PASS)
             copy_quad(panel + offset + row * PITCH, next[row], row < rows);
         next.top += SUM == ALONG_ROWS ? DEPTH : DEPTH * next.pitch;
         (SUM == ALONG_ROWS ? columns_left : rows_left) -= DEPTH;
@@ -143,17 +145,18 @@ template <Sum SUM, int SIZE, int DEPTH, int SHARE, int THREADS> struct Panel {
     }
 };
 
-// A thread's quads of a tile. They lie in one column, so that a warp's accesses are contiguous.
+// Applies an epilogue to one thread's quads of a tile. They lie in one column, so that a warp's
+// accesses are contiguous.
 template <typename Tile, typename Epilogue> struct Finisher {
-    static constexpr int ROWS_A_PASS = Tile::THREADS / (Tile::COLUMNS / 4);
-    static constexpr int PASSES = (Tile::ROWS + ROWS_A_PASS - 1) / ROWS_A_PASS;
+    static constexpr int ROWS_PER_PASS = Tile::THREADS / (Tile::COLUMNS / 4);
+    static constexpr int PASSES = (Tile::ROWS + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
     static constexpr int AT_ONCE = PASSES < 4 ? PASSES : 4;
     static_assert(PASSES % AT_ONCE == 0);
 
     const tsm_layer_job &job;
     uint32_t y = threadIdx.x / (Tile::COLUMNS / 4), x = threadIdx.x % (Tile::COLUMNS / 4) * 4;
     uint32_t row = blockIdx.y * Tile::ROWS + y, column = blockIdx.x * Tile::COLUMNS + x;
-    int rows_left = column < job.extent.columns && y < Tile::ROWS ? job.extent.rows - row : 0;
+    int rows_left = column < job.shape.columns && y < Tile::ROWS ? job.shape.rows - row : 0;
     Epilogue epilogue{job, row, column};
     decltype(epilogue.fetch(0)) fetched[AT_ONCE];
 
@@ -165,18 +168,18 @@ template <typename Tile, typename Epilogue> struct Finisher {
     {
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if ((first + i) * ROWS_A_PASS < rows_left)
-                fetched[i] = epilogue.fetch((first + i) * ROWS_A_PASS);
+            if ((first + i) * ROWS_PER_PASS < rows_left)
+                fetched[i] = epilogue.fetch((first + i) * ROWS_PER_PASS);
     }
 
-    // Follows fetch(0), which the caller can so hide behind its arithmetic.
+    // Call fetch(0) first. It is separate so that the caller can overlap its loads with arithmetic.
     template <typename Sums> __device__ void finish(Sums sums)
     {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (pass > 0 && pass % AT_ONCE == 0)
                 fetch(pass);
-            int down = pass * ROWS_A_PASS;
+            int down = pass * ROWS_PER_PASS;
             if (down >= rows_left)
                 return;
             epilogue.finish(down, fetched[pass % AT_ONCE], sums(down));
@@ -187,13 +190,15 @@ template <typename Tile, typename Epilogue> struct Finisher {
 // Whether the epilogue's first loads run during the arithmetic, which takes more registers.
 enum Fetch { FETCH_FIRST, FETCH_LAST };
 
-// A square tile, summed in panels of DEPTH, with STAGES of them in shared memory. A thread sums
-// TALL by WIDE of it. SLICES such groups of threads share each panel's depth, which keeps a block
-// busy when the product has few tiles. A multiprocessor has registers for at least BLOCKS_ of them.
+// A square tile. It is summed in panels of DEPTH terms, of which STAGES are in shared memory at a
+// time. Each thread sums TALL by WIDE elements. The block has SLICES sets of threads that each
+// cover the whole tile and divide a panel's depth among them, which keeps the GPU busy when the
+// product has few tiles. Registers are limited so that BLOCKS_ blocks fit on a multiprocessor.
 template <int SIDE, int DEPTH, int TALL, int SLICES, int STAGES, int BLOCKS_, Fetch FETCH>
 struct Tile {
     static constexpr int ROWS = SIDE, COLUMNS = SIDE, WIDE = 4, BLOCKS = BLOCKS_;
-    static constexpr int GROUP = ROWS / TALL * (COLUMNS / WIDE), THREADS = GROUP * SLICES;
+    static constexpr int SLICE_THREADS = ROWS / TALL * (COLUMNS / WIDE),
+                         THREADS = SLICE_THREADS * SLICES;
     static constexpr int SUMS_PITCH = COLUMNS + 4, SUMS_FLOATS = ROWS * SUMS_PITCH;
 
     template <Sum SUM_A, Sum SUM_B, typename Epilogue>
@@ -208,9 +213,9 @@ struct Tile {
         __shared__ Quad memory[FLOATS / 4];
         float *shared = memory[0].items;
 
-        A a(left, blockIdx.y * ROWS, job.extent.rows, job.extent.depth);
-        B b(right, blockIdx.x * COLUMNS, job.extent.columns, job.extent.depth);
-        int panels = (job.extent.depth + DEPTH - 1) / DEPTH;
+        A a(left, blockIdx.y * ROWS, job.shape.rows, job.shape.depth);
+        B b(right, blockIdx.x * COLUMNS, job.shape.columns, job.shape.depth);
+        int panels = (job.shape.depth + DEPTH - 1) / DEPTH;
         auto copy_panels = [&](int stage, bool wanted) {
             if (wanted) {
                 a.copy_next(shared + stage);
@@ -225,15 +230,17 @@ struct Tile {
         if (FETCH == FETCH_FIRST)
             finisher.fetch(0);
 
-        // Four neighbours form a square: shared memory serves pairs that read alike twice as fast.
-        int slice = SLICES > 1 ? threadIdx.x / GROUP : 0, square = threadIdx.x % GROUP / 4;
+        // Four neighbouring threads form a 2 by 2 square, because shared memory is twice as fast
+        // when pairs of threads read the same address.
+        int slice = SLICES > 1 ? threadIdx.x / SLICE_THREADS : 0,
+            square = threadIdx.x % SLICE_THREADS / 4;
         int y = square / (COLUMNS / WIDE / 2) * 2 + threadIdx.x % 2;
         int x = square % (COLUMNS / WIDE / 2) * 2 + threadIdx.x / 2 % 2;
         float sums[TALL][WIDE] = {};
 #pragma unroll 1
-        for (int stage = 0, spent = (STAGES - 1) * STAGE; panels > 0; panels--) {
+        for (int stage = 0, free_stage = (STAGES - 1) * STAGE; panels > 0; panels--) {
             await_copies<STAGES - 2>();
-            copy_panels(spent, panels >= STAGES);
+            copy_panels(free_stage, panels >= STAGES);
 #pragma unroll
             for (int k = 0; k < DEPTH; k += 4 * SLICES) {
                 float from_a[TALL][4], from_b[WIDE][4];
@@ -241,7 +248,7 @@ struct Tile {
                 B::read(shared + stage + A::FLOATS, x, k + 4 * slice, from_b);
                 accumulate(sums, from_a, from_b);
             }
-            spent = stage;
+            free_stage = stage;
             stage = stage == (STAGES - 1) * STAGE ? 0 : stage + STAGE;
         }
 
@@ -279,16 +286,16 @@ struct Tile {
     }
 };
 
-// Stands in for a Tile where cuBLAS has made the product.
-struct ReadyTile {
-    static constexpr int ROWS = TSM_READY_ROWS, COLUMNS = TSM_READY_COLUMNS;
+// This replaces a Tile when cuBLAS has computed the product, and only applies the epilogue.
+struct CublasTile {
+    static constexpr int ROWS = TSM_CUBLAS_TILE_ROWS, COLUMNS = TSM_CUBLAS_TILE_COLUMNS;
     static constexpr int THREADS = 256, BLOCKS = 2;
 
     template <Sum, Sum, typename Epilogue>
     __device__ static void multiply(const tsm_layer_job &job, const tsm_matrix &,
                                     const tsm_matrix &)
     {
-        Finisher<ReadyTile, Epilogue> finisher(job);
+        Finisher<CublasTile, Epilogue> finisher(job);
         Cursor product(job.product, finisher.row, finisher.column);
         finisher.fetch(0);
         finisher.finish([&](int down) { return product[down]; });

@@ -1,6 +1,7 @@
 /*
- * A lane is some of a network's trials, on a stream of their own. Passes through the layers are
- * bound by arithmetic and updates by memory, so lanes that are out of step keep both busy.
+ * A trial group is some of a network's trials, which run together on a stream of their own. Forward
+ * and backward passes are limited by arithmetic, and updates by memory bandwidth. Groups that are
+ * at different points in a step therefore keep both busy.
  */
 #pragma once
 
@@ -11,47 +12,53 @@
 
 enum tsm_pass { TSM_FORWARD, TSM_BACKWARD, TSM_UPDATE, TSM_PASSES };
 
-/* Who makes a product: one of our kernels, or cuBLAS, after which the product is ready. */
-enum tsm_tiling { TSM_SMALL, TSM_MEDIUM, TSM_LARGE, TSM_READY, TSM_TILINGS };
+/*
+ * How a matrix product is computed: by one of our kernels, with tiles of one of three sizes, or by
+ * cuBLAS, after which a kernel of ours applies the epilogue.
+ */
+enum tsm_tiling { TSM_SMALL, TSM_MEDIUM, TSM_LARGE, TSM_BY_CUBLAS, TSM_TILINGS };
 
-struct tsm_kernel {
+struct tsm_train_kernel {
     CUfunction function;
     int threads;
 };
 
-/* What all lanes share. */
-struct tsm_toolkit {
+/* What all the trial groups of a trainer share. */
+struct tsm_train_resources {
     CUmodule module;
-    struct tsm_kernel stage, score, products[TSM_PASSES][TSM_TILINGS];
-    cublasHandle_t cublas; /* NULL if no lane needs it. */
+    struct tsm_train_kernel stage, score, products[TSM_PASSES][TSM_TILINGS];
+    cublasHandle_t cublas; /* It is NULL if no group needs it. */
     int multiprocessors, urgent_priority;
 };
 
-struct tsm_lane {
-    const struct tsm_toolkit *toolkit;
+struct tsm_trial_group {
+    const struct tsm_train_resources *resources;
     const struct tsm_train_plan *plan;
     const struct tsm_network *network;
     size_t first_trial;
     uint32_t trials;
-    uint32_t steps; /* Of a round: the steps whose batches are staged at once. */
+    uint32_t steps; /* The steps in a round. The batches of a round are staged together. */
 
     CUstream stream;
-    CUgraphExec round; /* The steps of a whole round of whole batches. */
+    CUgraphExec round; /* A graph of one full round of full batches. */
     CUdeviceptr memory;
     struct tsm_stage_job stage;
     struct tsm_layer_job *layers;
     struct tsm_score_sum *score_sums;
-    void *workspace; /* NULL unless it uses cuBLAS. */
+    void *workspace; /* It is NULL unless the group uses cuBLAS. */
 };
 
-int tsm_toolkit_load(struct tsm_toolkit *toolkit);
+int tsm_train_resources_load(struct tsm_train_resources *resources);
 
-enum tsm_tiling tsm_lane_tiling(const struct tsm_lane *lane, size_t layer, enum tsm_pass pass);
+enum tsm_tiling tsm_trial_group_tiling(const struct tsm_trial_group *group, size_t layer,
+                                       enum tsm_pass pass);
 
-/* The floats that cuBLAS writes for one trial's largest product; 0 if it makes none. */
-uint64_t tsm_lane_product_floats(const struct tsm_lane *lane);
+/* Returns the floats in one trial's largest product from cuBLAS, or 0 if cuBLAS is not used. */
+uint64_t tsm_trial_group_product_floats(const struct tsm_trial_group *group);
 
-int tsm_lane_capture(struct tsm_lane *lane);
+/* Capture the graph `round`. */
+int tsm_trial_group_capture(struct tsm_trial_group *group);
 
 /* Queue a step range of at most one round. */
-int tsm_lane_enqueue(const struct tsm_lane *lane, const struct tsm_step_range *range);
+int tsm_trial_group_enqueue(const struct tsm_trial_group *group,
+                            const struct tsm_step_range *range);
