@@ -22,29 +22,29 @@ bench_weights_publish_LDADD = $(bench_ldadd)
 
 bench_channels_messages_SOURCES = \
 	bench/channels/messages.c \
-	bench/channels/workers.c \
-	bench/channels/carry-pipe.c \
-	bench/channels/carry-tenshm.c
+	bench/channels/timed-workers.c \
+	bench/channels/transport-pipe.c \
+	bench/channels/transport-tenshm.c
 bench_channels_messages_CPPFLAGS = $(AM_CPPFLAGS) $(CK_CFLAGS) $(ZMQ_CFLAGS) $(ICEORYX_CFLAGS)
 bench_channels_messages_LDADD = $(bench_ldadd) $(ZMQ_LIBS) $(ICEORYX_LIBS)
 if HAVE_CK
-bench_channels_messages_SOURCES += bench/channels/carry-ck.c
+bench_channels_messages_SOURCES += bench/channels/transport-ck.c
 endif
 if HAVE_ZMQ
-bench_channels_messages_SOURCES += bench/channels/carry-zmq.c
+bench_channels_messages_SOURCES += bench/channels/transport-zmq.c
 endif
 if HAVE_ICEORYX
-bench_channels_messages_SOURCES += bench/channels/carry-iceoryx.c
+bench_channels_messages_SOURCES += bench/channels/transport-iceoryx.c
 endif
 if HAVE_BOOST
-bench_channels_messages_LDADD += bench/carry-boost.o -lstdc++
+bench_channels_messages_LDADD += bench/transport-boost.o -lstdc++
 endif
-bench/carry-boost.o: bench/channels/carry-boost.cc bench/channels/carrier.h
+bench/transport-boost.o: bench/channels/transport-boost.cc bench/channels/transport.h
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(BOOST_CXX) $(CPPFLAGS) -O2 -DNDEBUG -fPIC -Wall -c -o $@ $<
 
 bench_channels_dict_SOURCES = \
 	bench/channels/dict.c \
-	bench/channels/workers.c \
+	bench/channels/timed-workers.c \
 	bench/channels/store-tenshm.c
 bench_channels_dict_CPPFLAGS = $(AM_CPPFLAGS) $(LMDB_CFLAGS) $(TDB_CFLAGS)
 bench_channels_dict_LDADD = $(bench_ldadd) $(LMDB_LIBS) $(TDB_LIBS)
@@ -56,4 +56,4 @@ bench_channels_dict_SOURCES += bench/channels/store-tdb.c
 endif
 
 EXTRA_DIST += bench/python/requirements.txt bench/results
-CLEANFILES += bench/carry-boost.o
+CLEANFILES += bench/transport-boost.o

@@ -45,7 +45,7 @@ tests_libsupport_la_SOURCES = \
 	tests/support/command.c \
 	tests/support/container.c \
 	tests/support/fixtures.c \
-	tests/support/observe.c \
+	tests/support/json-reports.c \
 	tests/support/scenes.c \
 	tests/support/support.c
 tests_lib_train_SOURCES = tests/lib/train.c tests/support/sweep.c

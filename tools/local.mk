@@ -8,16 +8,16 @@ tools_libcli_la_SOURCES = \
 	tools/common/options.c \
 	tools/common/output.c \
 	tools/common/proc.c \
-	tools/common/status.c \
+	tools/common/errors.c \
 	tools/common/worker-loop.c \
 	tools/common/workers.c
 
 bin_PROGRAMS = tools/tenshm
 tools_tenshm_SOURCES = \
 	tools/main.c \
-	tools/common/data.c \
-	tools/common/element.c \
-	tools/common/model.c \
+	tools/common/describe.c \
+	tools/verbs/dump-element.c \
+	tools/common/model-options.c \
 	tools/verbs/dump.c \
 	tools/verbs/gc.c \
 	tools/verbs/info.c \
@@ -31,9 +31,9 @@ tools_tenshm_SOURCES = \
 	tools/verbs/serve.c \
 	tools/verbs/tail.c \
 	tools/doctor/doctor.c \
-	tools/doctor/gpu.c \
-	tools/doctor/host.c \
-	tools/doctor/probe.c \
+	tools/doctor/gpu-checks.c \
+	tools/doctor/host-checks.c \
+	tools/doctor/test-objects.c \
 	tools/eval/eval.c \
 	tools/eval/worker.c \
 	tools/mem/maps.c \

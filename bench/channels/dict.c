@@ -4,7 +4,7 @@
 
 #include "core/util.h"
 #include "store.h"
-#include "workers.h"
+#include "timed-workers.h"
 
 enum { KEY_SIZE = 12 };
 

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "carrier.h"
+#include "transport.h"
 #include "core/util.h"
-#include "workers.h"
+#include "timed-workers.h"
 
 enum measure { THROUGHPUT, LATENCY, ROUND_TRIP };
 

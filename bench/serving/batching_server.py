@@ -20,7 +20,7 @@ from harness.perceptron import Floats
 from harness.workers import FORK
 from numpy.typing import NDArray
 
-from serving.crowd import Call, Case, Connect, Job
+from serving.callers import Call, Case, Connect, Job
 
 IDLE, SLEEPING, POLLING = range(3)
 LARGE_REQUEST_FLOATS = 1 << 18

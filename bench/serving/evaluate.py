@@ -13,7 +13,7 @@ from harness import MIB, machine
 from harness.benchmark import Benchmark, python
 
 from serving.batching_server import Slots
-from serving.crowd import Case, Crowd, Job, summarise
+from serving.callers import Case, Crowd, Job, summarise
 
 # The PyTorch workers come last, as a hundred contexts take long to come and to go.
 FORMS = "ours.shared_module", "batching_server.serve", "torch_workers.serve"

@@ -14,7 +14,7 @@ from harness.benchmark import TENSHM
 from harness.perceptron import Floats
 
 import tenshm
-from serving.crowd import TOLERANCE, Call, Connect, Job
+from serving.callers import TOLERANCE, Call, Connect, Job
 from tenshm import Client, SharedModel
 
 NAME = "model"

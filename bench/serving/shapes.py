@@ -9,7 +9,7 @@ import harness
 from harness.benchmark import Benchmark, figures_of
 
 from serving import batching_server, ours
-from serving.crowd import Case, Crowd, Form, Job, summarise, time_calls
+from serving.callers import Case, Crowd, Form, Job, summarise, time_calls
 
 CPU_CASES = (
     Case(1, 1, (1000, 1000)),
@@ -77,11 +77,11 @@ class Trial:
             self._add("PyTorch, no server", *figure)
 
     def _time_ceilings(self) -> None:
-        from serving import ceilings  # It imports torch.
+        from serving import hardware_limits  # It imports torch.
 
-        limits = {"limit: copies": ceilings.copies_alone(self._case.widths)}
+        limits = {"limit: copies": hardware_limits.copies_alone(self._case.widths)}
         if self._case.rows > 1:  # For lone rows, a product that is made for batches is no limit.
-            limits["limit: products"] = ceilings.products_alone(self._case.widths)
+            limits["limit: products"] = hardware_limits.products_alone(self._case.widths)
         for subject, rate in limits.items():
             self._add(subject, "throughput", rate, "rows/s")
         for subject, rate in self._rates_in_c.items():

@@ -16,7 +16,7 @@ from harness import perceptron
 from harness.perceptron import Floats
 from harness.workers import FORK
 
-from serving.crowd import Call, Connect, Job
+from serving.callers import Call, Connect, Job
 
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)

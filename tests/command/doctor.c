@@ -11,7 +11,7 @@
 #include <sys/syscall.h>
 
 #include "tests/support/fixtures.h"
-#include "tests/support/observe.h"
+#include "tests/support/json-reports.h"
 
 static void assert_finds(const json_t *report, const char *name, const char *status,
                          const char *detail, const char *fix)

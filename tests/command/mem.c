@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
-#include "tests/support/observe.h"
+#include "tests/support/json-reports.h"
 #include "tools/mem/mem.h"
 
 enum { WORKERS = 3, DATA = 96, WRITTEN = 16, FRESH = 8 }; /* Sizes are in MiB. */

@@ -1,5 +1,5 @@
 /* mem and doctor on a GPU. This program is also the workers that they look at. */
-#include "tests/support/observe.h"
+#include "tests/support/json-reports.h"
 
 static _Noreturn void use_gpu(bool then_fork)
 {

@@ -3,7 +3,7 @@
 #include <signal.h>
 
 #include "tests/support/fixtures.h"
-#include "tests/support/observe.h"
+#include "tests/support/json-reports.h"
 
 static json_t *watched(const char *name)
 {

@@ -4,7 +4,7 @@
 #include <libgen.h>
 #include <string.h>
 
-#include "tools/common/model.h"
+#include "tools/common/model-options.h"
 #include "tools/verbs/verbs.h"
 
 enum { KEY_INPUT = 0x100, KEY_LABELS, KEY_NO_LABELS, KEY_START, KEY_BATCH, KEY_OUT };

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "top.h"
 
 #define COUNT(value) ((json_int_t)(value))

@@ -1,7 +1,7 @@
 /* The command line of `tenshm train`. */
 #include <string.h>
 
-#include "tools/common/model.h"
+#include "tools/common/model-options.h"
 #include "train.h"
 
 enum {

@@ -1,8 +1,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "tools/common/data.h"
-#include "tools/common/element.h"
+#include "tools/common/describe.h"
+#include "tools/verbs/dump-element.h"
 #include "verbs.h"
 
 enum { KEY_RAW = 0x100, KEY_NPY, KEY_ROWS };

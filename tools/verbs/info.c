@@ -1,6 +1,6 @@
 #include <inttypes.h>
 
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "verbs.h"
 
 enum { WIDEST_NAME_COLUMN = 60 };

@@ -1,4 +1,4 @@
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "verbs.h"
 
 enum { KEY_RAW = 0x100, KEY_REPLACE, KEY_PIN, KEY_WRITABLE, KEY_PUBLIC };

@@ -1,4 +1,4 @@
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "verbs.h"
 
 static const struct argp argp = {

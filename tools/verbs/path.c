@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "verbs.h"
 
 static const struct argp argp = {

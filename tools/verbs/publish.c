@@ -1,7 +1,7 @@
 #include <inttypes.h>
 
-#include "tools/common/data.h"
-#include "tools/common/model.h"
+#include "tools/common/describe.h"
+#include "tools/common/model-options.h"
 #include "verbs.h"
 
 /* The first ones are recorded as metadata, under these keys. */

@@ -1,7 +1,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "tools/common/data.h"
+#include "tools/common/describe.h"
 #include "verbs.h"
 
 static const struct argp argp = {

@@ -1,6 +1,6 @@
 #include <stdatomic.h>
 
-#include "tools/common/model.h"
+#include "tools/common/model-options.h"
 #include "verbs.h"
 
 enum { KEY_NAME = 0x100, KEY_REPLACE, KEY_KEEP_VERSION };

@@ -1,4 +1,4 @@
-#include "data.h"
+#include "describe.h"
 
 #include <inttypes.h>
 #include <string.h>

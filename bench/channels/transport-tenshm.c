@@ -1,7 +1,7 @@
 /* The ring, with its default options, and the queue, bounded as its peer is. */
 #include <string.h>
 
-#include "carrier.h"
+#include "transport.h"
 #include "tenshm.h"
 
 static bool create_ring(struct route *route)

@@ -1,4 +1,4 @@
-#include "workers.h"
+#include "timed-workers.h"
 
 #include <regex.h>
 #include <signal.h>

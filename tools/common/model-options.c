@@ -1,4 +1,4 @@
-#include "model.h"
+#include "model-options.h"
 
 enum { KEY_ACTIVATION = 0x200, KEY_OUTPUT_ACTIVATION, KEY_LAYERS, KEY_INPUT_SCALE, KEY_TF32 };
 

@@ -1,7 +1,7 @@
 /* Boost.Interprocess's message_queue. */
 #include <boost/interprocess/ipc/message_queue.hpp>
 
-#include "carrier.h"
+#include "transport.h"
 
 using boost::interprocess::message_queue;
 

@@ -6,8 +6,8 @@
 #include <sched.h>
 #include <sys/mman.h>
 
-#include "carrier.h"
-#include "workers.h"
+#include "transport.h"
+#include "timed-workers.h"
 
 struct slots {
     ck_ring_t ring;

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "carrier.h"
-#include "workers.h"
+#include "transport.h"
+#include "timed-workers.h"
 
 struct pipes {
     unsigned count, turn;

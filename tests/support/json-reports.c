@@ -1,4 +1,4 @@
-#include "observe.h"
+#include "json-reports.h"
 
 #include <stdarg.h>
 

@@ -1,4 +1,4 @@
-#include "element.h"
+#include "dump-element.h"
 
 #include <float.h>
 #include <math.h>

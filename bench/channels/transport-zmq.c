@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <zmq.h>
 
-#include "carrier.h"
+#include "transport.h"
 
 static bool create(struct route *route)
 {

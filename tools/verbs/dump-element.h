@@ -1,7 +1,7 @@
 /* An array's elements as text. */
 #pragma once
 
-#include "cli.h"
+#include "tools/common/cli.h"
 
 /* Bytes in what element_print() takes: an element, or one byte of elements that are smaller. */
 uint64_t element_size(const struct tenshm_array *array);

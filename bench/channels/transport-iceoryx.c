@@ -17,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "carrier.h"
+#include "transport.h"
 #include "core/util.h"
 
 enum { DEEPEST = 256 };
