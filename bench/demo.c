@@ -9,6 +9,13 @@
 
 #include "bench/harness/harness.h"
 #include "bench/harness/perceptron.h"
+#include "core/util.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/clock.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "tools/common/workers.h"
 
 enum { WIDTH = 1000, DATASETS = 100, ROWS = 200, TRAINING_ROWS = 2048 };
@@ -16,45 +23,45 @@ enum { KEY_EPOCHS = 0x100 };
 #define TOLERANCE 1e-5
 #define LEARNING_RATE 10.0
 
-struct finding {
+struct dataset_result {
     uint64_t version;
     double error; /* The mean squared error. */
-    /* A mean of a dataset's outputs in which each row has its own share, so that swaps show. */
+    /* A weighted mean of the outputs. Each row has its own weight, so swapped answers change it. */
     double mean[WIDTH];
 };
 
 struct demo {
     uint64_t epochs;
     struct tenshm_dense_options options;
-    struct crew crew;
+    struct workers workers;
     struct tenshm_dataset *datasets[DATASETS], *examples;
     struct tenshm_trainer *trainer;
     struct tenshm_dataset *state; /* The trainer's latest weights, which `model` points into. */
     struct perceptron model;
     struct perceptron_weights weights;
-    struct finding findings[DATASETS];
+    struct dataset_result results[DATASETS];
 };
 
-static double share_of(unsigned row)
+static double weight_of(unsigned row)
 {
     return (row + 1) / (ROWS * (ROWS + 1) / 2.0);
 }
 
-static struct crew_name dataset_name(const char *crew, uint64_t index)
+static struct workers_name dataset_name(const char *name, uint64_t index)
 {
-    return crew_name_of(crew, cli_grouped(index).text);
+    return workers_object_name(name, cli_grouped(index).text);
 }
 
 /* ---- Workers ------------------------------------------------------------------------------- */
 
-static int evaluate_dataset(struct crew_worker *worker, struct crew_job job,
-                            struct crew_result *out)
+static int evaluate_dataset(struct worker_context *worker, struct worker_job job,
+                            struct worker_result *out)
 {
     TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
-    CLI_TRY(tenshm_dataset_open(dataset_name(worker->crew, job.index).text, 0, &dataset));
+    CLI_TRY(tenshm_dataset_open(dataset_name(worker->name, job.index).text, 0, &dataset));
     int8_t(*pixels)[WIDTH] = tenshm_dataset_array(dataset, "x")->data;
-    struct finding *finding = worker->state;
-    *finding = (struct finding){0};
+    struct dataset_result *summary = worker->state;
+    *summary = (struct dataset_result){0};
 
     for (unsigned row = 0; row < ROWS; row++) {
         struct tenshm_array input = {"x", TENSHM_I8, 2, {1, WIDTH}, pixels[row]};
@@ -62,17 +69,18 @@ static int evaluate_dataset(struct crew_worker *worker, struct crew_job job,
         CLI_TRY(tenshm_client_call(worker->client, &input, 1, TENSHM_FOREVER, &answer));
         const float *output = answer.arrays[0].data;
         for (unsigned i = 0; i < WIDTH; i++) {
-            double miss = output[i] - pixels[row][WIDTH - 1 - i];
-            finding->error += miss * miss / (ROWS * WIDTH);
-            finding->mean[i] += share_of(row) * output[i];
+            double difference = output[i] - pixels[row][WIDTH - 1 - i];
+            summary->error += difference * difference / (ROWS * WIDTH);
+            summary->mean[i] += weight_of(row) * output[i];
         }
-        finding->version = answer.version;
+        summary->version = answer.version;
     }
-    out->pieces[0] = (struct tenshm_bytes){finding, sizeof(*finding)};
+    out->parts[0] = (struct tenshm_bytes){summary, sizeof(*summary)};
     return 0;
 }
 
-static const struct crew_duty duty = {sizeof(struct finding), NULL, evaluate_dataset};
+static const struct worker_callbacks callbacks = {sizeof(struct dataset_result), NULL,
+                                                  evaluate_dataset};
 
 /* ---- The parent ---------------------------------------------------------------------------- */
 
@@ -85,7 +93,7 @@ static void draw_signs(int8_t *pixels, size_t rows, uint64_t seed)
 static int make_dataset(struct demo *demo, uint64_t index)
 {
     struct tenshm_array x = {"x", TENSHM_I8, 2, {ROWS, WIDTH}};
-    CLI_TRY(tenshm_dataset_declare(dataset_name(demo->crew.name, index).text, &x, 1, NULL,
+    CLI_TRY(tenshm_dataset_declare(dataset_name(demo->workers.name, index).text, &x, 1, NULL,
                                    &demo->datasets[index]));
     draw_signs(tenshm_dataset_array(demo->datasets[index], "x")->data, ROWS, ~index);
     return tenshm_dataset_publish(demo->datasets[index]);
@@ -150,37 +158,37 @@ static int train(struct demo *demo, uint64_t epoch)
 
 static int start(struct demo *demo)
 {
-    CLI_TRY(crew_start(&demo->crew));
+    CLI_TRY(workers_start(&demo->workers));
     for (uint64_t i = 0; i < DATASETS; i++)
         CLI_TRY(make_dataset(demo, i));
-    CLI_TRY(crew_share_plan(&demo->crew, NULL, 0, NULL, 0));
+    CLI_TRY(workers_share_plan(&demo->workers, NULL, 0, NULL, 0));
     CLI_TRY(start_trainer(demo));
-    return perceptron_serve(&demo->model, &demo->options, &demo->crew, &demo->weights);
+    return perceptron_serve(&demo->model, &demo->options, &demo->workers, &demo->weights);
 }
 
-static int keep_finding(void *context, uint64_t index, const void *result, size_t size)
+static int keep_result(void *context, uint64_t index, const void *result, size_t size)
 {
     (void)size;
-    ((struct demo *)context)->findings[index] = *(const struct finding *)result;
+    ((struct demo *)context)->results[index] = *(const struct dataset_result *)result;
     return 0;
 }
 
 /* The model is linear, so the mean of its outputs is its output for the mean of the inputs. */
-static int check_finding(const struct demo *demo, unsigned index, uint64_t version, double *worst)
+static int check_result(const struct demo *demo, unsigned index, uint64_t version, double *worst)
 {
-    const struct finding *finding = &demo->findings[index];
-    if (finding->version != version)
+    const struct dataset_result *summary = &demo->results[index];
+    if (summary->version != version)
         return cli_fail(EIO, "dataset %u got version %" PRIu64 " after %" PRIu64 " was published",
-                        index, finding->version, version);
+                        index, summary->version, version);
     int8_t(*pixels)[WIDTH] = tenshm_dataset_array(demo->datasets[index], "x")->data;
     double values[WIDTH] = {0};
     for (unsigned row = 0; row < ROWS; row++)
         for (unsigned i = 0; i < WIDTH; i++)
-            values[i] += share_of(row) * pixels[row][i];
+            values[i] += weight_of(row) * pixels[row][i];
     perceptron_apply(&demo->model, values);
 
     for (unsigned i = 0; i < WIDTH; i++) {
-        double error = fabs(values[i] - finding->mean[i]);
+        double error = fabs(values[i] - summary->mean[i]);
         if (!(error <= TOLERANCE))
             return cli_fail(EIO, "dataset %u is %g from the float64 reference", index, error);
         *worst = fmax(*worst, error);
@@ -192,11 +200,11 @@ static int run_epoch(struct demo *demo, uint64_t epoch)
 {
     CLI_TRY(train(demo, epoch));
     double started = cli_now();
-    CLI_TRY(crew_run(&demo->crew, DATASETS, (struct tenshm_bytes){0}, keep_finding, demo));
+    CLI_TRY(workers_run(&demo->workers, DATASETS, (struct tenshm_bytes){0}, keep_result, demo));
     double seconds = cli_now() - started, worst = 0, error = 0;
     for (unsigned i = 0; i < DATASETS; i++) {
-        CLI_TRY(check_finding(demo, i, tenshm_weights_version(demo->weights.published), &worst));
-        error += demo->findings[i].error / DATASETS;
+        CLI_TRY(check_result(demo, i, tenshm_weights_version(demo->weights.published), &worst));
+        error += demo->results[i].error / DATASETS;
     }
     printf("epoch %" PRIu64 ": error %.4f; %9s rows/s; all %d results are within %.0e of float64\n",
            epoch, error, cli_grouped((uint64_t)(DATASETS * ROWS / seconds)).text, DATASETS, worst);
@@ -210,16 +218,16 @@ static int print_memory(const struct demo *demo)
     uint64_t on_gpu = 0, pss = 0, measured = 0;
     if (device != TENSHM_HOST)
         CLI_TRY(tenshm_device_memory_used(device, &on_gpu));
-    for (unsigned rank = 0; rank < demo->crew.size; rank++) {
-        uint64_t bytes = bench_pss(demo->crew.members[rank].pid);
+    for (unsigned rank = 0; rank < demo->workers.count; rank++) {
+        uint64_t bytes = bench_pss(demo->workers.by_rank[rank].pid);
         pss += bytes;
         measured += bytes > 0;
     }
     printf("GPU memory:      %s\n",
            device != TENSHM_HOST ? cli_size(on_gpu).text : "none (ran on the CPU)");
     printf("memory a worker: %s (PSS)\n", cli_size(pss / tsm_max(measured, 1)).text);
-    if (demo->crew.deaths)
-        printf("%" PRIu64 " workers died and were replaced\n", demo->crew.deaths);
+    if (demo->workers.deaths)
+        printf("%" PRIu64 " workers died and were replaced\n", demo->workers.deaths);
     return 0;
 }
 
@@ -228,7 +236,7 @@ static int run(struct demo *demo)
     double started = cli_now();
     CLI_TRY(start(demo));
     printf("%u workers, %d datasets of %d rows and Linear(%d, %d) were ready in %.2f s\n",
-           demo->crew.size, DATASETS, ROWS, WIDTH, WIDTH, cli_now() - started);
+           demo->workers.count, DATASETS, ROWS, WIDTH, WIDTH, cli_now() - started);
     for (uint64_t epoch = 1; epoch <= demo->epochs; epoch++)
         CLI_TRY(run_epoch(demo, epoch));
     return print_memory(demo);
@@ -236,7 +244,7 @@ static int run(struct demo *demo)
 
 static void close_demo(struct demo *demo)
 {
-    crew_close(&demo->crew);
+    workers_close(&demo->workers);
     for (unsigned i = 0; i < DATASETS; i++)
         tenshm_dataset_close(demo->datasets[i]);
     perceptron_close(&demo->weights);
@@ -249,7 +257,7 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
 {
     struct demo *demo = state->input;
     if (key == 'n')
-        demo->crew.size = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
+        demo->workers.count = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
     else if (key == KEY_EPOCHS)
         demo->epochs = cli_parse_count("--epochs", value, 1, UINT32_MAX);
     else if (key == CLI_KEY_DEVICE)
@@ -273,9 +281,9 @@ int main(int argc, char **argv)
     static struct demo demo = {
         .epochs = 5,
         .options = {.device = TENSHM_AUTO, .activation = "none"},
-        .crew = {100, TENSHM_START_SPAWN, &duty},
+        .workers = {100, TENSHM_START_SPAWN, &callbacks},
     };
-    crew_work_if_spawned(argc, argv, &duty);
+    worker_main_if_spawned(argc, argv, &callbacks);
     cli_parse(&argp, argc, argv, &demo, 0, 0);
     int result = run(&demo);
     close_demo(&demo);

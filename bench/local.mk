@@ -22,6 +22,7 @@ bench_weights_publish_LDADD = $(bench_ldadd)
 
 bench_channels_messages_SOURCES = \
 	bench/channels/messages.c \
+	bench/channels/plan.c \
 	bench/channels/timed-workers.c \
 	bench/channels/transport-pipe.c \
 	bench/channels/transport-tenshm.c
@@ -44,6 +45,7 @@ bench/transport-boost.o: bench/channels/transport-boost.cc bench/channels/transp
 
 bench_channels_dict_SOURCES = \
 	bench/channels/dict.c \
+	bench/channels/plan.c \
 	bench/channels/timed-workers.c \
 	bench/channels/store-tenshm.c
 bench_channels_dict_CPPFLAGS = $(AM_CPPFLAGS) $(LMDB_CFLAGS) $(TDB_CFLAGS)

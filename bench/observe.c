@@ -1,11 +1,15 @@
-/* What looking costs: the time that `tenshm mem` takes, and a ring's rate under `tenshm top`. */
+/* The cost of observing: how long `tenshm mem` takes, and how much `tenshm top` slows a ring. */
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include "bench/harness/harness.h"
-#include "tools/common/cli.h"
+#include "tenshm.h"
+#include "tools/common/clock.h"
+#include "tools/common/options.h"
 
 enum { PROCESSES = 100, MEM_ROUNDS = 9, TOP_ROUNDS = 61, MESSAGE_BYTES = 64, BURST = 1000 };
 #define WINDOW_SECONDS 0.1
@@ -49,10 +53,10 @@ static void time_mem(const char *scenario, enum tenshm_start start)
     double seconds[MEM_ROUNDS];
     for (int i = 0; i < MEM_ROUNDS; i++) {
         int status;
-        double began = bench_now();
+        double began = cli_now();
         pid_t mem = start_silently((char *[]){"tools/tenshm", "mem", self, NULL});
         BENCH_REQUIRE(waitpid(mem, &status, 0) == mem && status == 0);
-        seconds[i] = bench_now() - began;
+        seconds[i] = cli_now() - began;
     }
     bench_report(scenario, "tenshm mem", "time", 1e3 * bench_percentile(seconds, MEM_ROUNDS, 0.5),
                  "ms");
@@ -69,11 +73,11 @@ static double consume(struct tenshm_ring *ring)
 {
     char buffer[MESSAGE_BYTES];
     struct tenshm_message message;
-    double began = bench_now(), count = 0;
-    for (; bench_now() - began < WINDOW_SECONDS; count += BURST)
+    double began = cli_now(), count = 0;
+    for (; cli_now() - began < WINDOW_SECONDS; count += BURST)
         for (int i = 0; i < BURST; i++)
             BENCH_OK(tenshm_ring_get(ring, buffer, sizeof(buffer), TENSHM_FOREVER, &message));
-    return count / (bench_now() - began);
+    return count / (cli_now() - began);
 }
 
 /* Windows alternate, with top stopped in every other one. */

@@ -94,7 +94,7 @@ class Writer:
         unshown, figures = self.unshown[name], self._results.figures[name]
         chosen = select(unshown, settings)
         cases = {figure[:2] for figure in chosen}
-        # A subject that was skipped is owned up to wherever its case appears.
+        # A subject that was skipped is shown as skipped in every table that has its case.
         chosen = select(
             (x for x in figures if x in chosen or (x.skipped and x[:2] in cases)), settings
         )

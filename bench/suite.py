@@ -28,7 +28,8 @@ RATIO = re.compile(r".*, tenshm over this")
 
 class Entry(NamedTuple):
     command: list[str]
-    # The seconds after which it is stopped, at least twice the usual. 0 is not on such a machine.
+    # The seconds after which it is stopped, at least twice the usual. With 0, that kind of
+    # machine runs it only if it is named.
     limit_without_gpu: int
     limit_with_gpu: int = 0
 
@@ -49,7 +50,7 @@ BENCHMARKS = {
 
 
 def prepare_environment() -> None:
-    """The current folder is a build's."""
+    """Point Python and the loader at the build in the current folder."""
     for variable, folders in (
         ("PYTHONPATH", ["python", str(FOLDER)]),
         ("LD_LIBRARY_PATH", [".libs"]),
@@ -90,7 +91,7 @@ def say(text: str) -> None:
 
 def run(name: str, command: list[str], limit: float, as_json: bool, record: Record | None) -> bool:
     say(f"running {name}")
-    figures, started, whole = [], harness.now(), True
+    figures, started, finished = [], harness.now(), True
     try:
         for row in figures_of(command, limit):
             if as_json:
@@ -101,13 +102,13 @@ def run(name: str, command: list[str], limit: float, as_json: bool, record: Reco
                 record.add(name, row)
     except (OSError, ValueError) as error:
         say(str(error))
-        whole = False
+        finished = False
     if not as_json:
         print(tables.for_terminal(name, figures), flush=True)
-    if record and whole:
+    if record and finished:
         record.finish(name)
-    say(f"{name} {'took' if whole else 'FAILED after'} {harness.now() - started:.0f} s")
-    return whole
+    say(f"{name} {'took' if finished else 'FAILED after'} {harness.now() - started:.0f} s")
+    return finished
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ suites = \
 	tests/lib/dict-threads tests/lib/channel-model tests/lib/channel-kill tests/lib/channel-memory \
 	tests/lib/server tests/lib/dense tests/lib/graph tests/lib/pool tests/lib/abi \
 	tests/command/command tests/command/workers tests/command/tail tests/command/mem \
-	tests/command/top tests/command/doctor \
+	tests/command/top tests/command/doctor tests/command/run \
 	tests/system/kill-steps tests/system/shortages tests/system/memory-limit tests/system/users \
 	tests/system/system
 blas_suites = tests/lib/train tests/command/eval tests/command/train tests/system/chaos/chaos

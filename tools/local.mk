@@ -4,11 +4,12 @@
 noinst_LTLIBRARIES += tools/libcli.la
 tools_libcli_la_SOURCES = \
 	tools/common/device.c \
+	tools/common/errors.c \
+	tools/common/interrupts.c \
 	tools/common/nvml.c \
 	tools/common/options.c \
 	tools/common/output.c \
 	tools/common/proc.c \
-	tools/common/errors.c \
 	tools/common/worker-loop.c \
 	tools/common/workers.c
 
@@ -16,9 +17,12 @@ bin_PROGRAMS = tools/tenshm
 tools_tenshm_SOURCES = \
 	tools/main.c \
 	tools/common/describe.c \
-	tools/verbs/dump-element.c \
 	tools/common/model-options.c \
+	tools/common/open-arrays.c \
+	tools/common/progress.c \
+	tools/common/sources.c \
 	tools/verbs/dump.c \
+	tools/verbs/dump-element.c \
 	tools/verbs/gc.c \
 	tools/verbs/info.c \
 	tools/verbs/load.c \

@@ -1,6 +1,9 @@
+/* The entry point of the `tenshm` command, which finds the verb and runs it. */
+#include <stdio.h>
 #include <string.h>
 
-#include "tools/common/cli.h"
+#include "core/util.h"
+#include "tools/common/errors.h"
 #include "tools/verbs/verbs.h"
 
 static const struct verb {
@@ -48,7 +51,7 @@ static int run_verb(int argc, char **argv)
     for (size_t i = 0; i < TSM_COUNT(verbs); i++) {
         if (strcmp(argv[0], verbs[i].name) != 0)
             continue;
-        /* argp's messages take their prefix from these, as do ours. */
+        /* The messages of argp and of cli_say() take their prefix from these variables. */
         static char title[32];
         snprintf(title, sizeof(title), "tenshm %s", verbs[i].name);
         argv[0] = program_invocation_name = program_invocation_short_name = title;

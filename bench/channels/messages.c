@@ -4,83 +4,96 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "transport.h"
 #include "core/util.h"
+#include "plan.h"
 #include "timed-workers.h"
+#include "tools/common/clock.h"
+#include "transport.h"
 
 enum measure { THROUGHPUT, LATENCY, ROUND_TRIP };
 
-struct scenario {
+struct message_scenario {
     const char *title;
-    const struct carrier *const *carriers;
+    const struct transport *const *transports;
     enum measure measure;
     size_t size;
     unsigned senders, receivers;
-    double period; /* For latency: seconds between messages, a load that every carrier can bear. */
+    /* For latency: the seconds between messages, a load that every transport can bear. */
+    double period;
 };
 
-static const struct carrier *const rings[] = {&ring_carrier,
+static const struct transport *const rings[] = {&ring_transport,
 #ifdef HAVE_CK
-                                              &ck_single_carrier, &ck_multi_carrier,
+                                                &ck_single_transport, &ck_multi_transport,
 #endif
 #ifdef HAVE_BOOST
-                                              &boost_carrier,
+                                                &boost_transport,
 #endif
 #ifdef HAVE_ICEORYX
-                                              &iceoryx_carrier,
+                                                &iceoryx_transport,
 #endif
 #ifdef HAVE_ZMQ
-                                              &zmq_carrier,
+                                                &zmq_transport,
 #endif
-                                              &pipe_carrier,      NULL};
+                                                &pipe_transport,      NULL};
 
 /* A thousand senders are too many for iceoryx, and of the rest a pipe copes best. */
-static const struct carrier *const crowds[] = {&ring_carrier, &pipe_carrier, NULL};
+static const struct transport *const for_many_senders[] = {&ring_transport, &pipe_transport, NULL};
 
-static const struct carrier *const in_place[] = {&ring_in_place_carrier,
+static const struct transport *const in_place[] = {&ring_in_place_transport,
 #ifdef HAVE_ICEORYX
-                                                 &iceoryx_in_place_carrier,
+                                                   &iceoryx_in_place_transport,
+#endif
+                                                   NULL};
+
+static const struct transport *const queues[] = {&queue_transport, &redelivering_transport,
+#ifdef HAVE_BOOST
+                                                 &boost_transport,
 #endif
                                                  NULL};
-
-static const struct carrier *const queues[] = {&queue_carrier, &redelivering_carrier,
-#ifdef HAVE_BOOST
-                                               &boost_carrier,
-#endif
-                                               NULL};
 
 #define KB ((size_t)1 << 10)
 #define MB ((size_t)1 << 20)
 
-static const struct scenario scenarios[] = {
-    {"ring", rings, THROUGHPUT, 16, 1, 1},         {"ring", rings, THROUGHPUT, 64, 1, 1},
-    {"ring", rings, THROUGHPUT, 64, 100, 1},       {"ring", crowds, THROUGHPUT, 64, 1000, 1},
-    {"ring", rings, THROUGHPUT, 500, 1, 1},        {"ring", rings, THROUGHPUT, 4 * KB, 1, 1},
-    {"ring", rings, THROUGHPUT, 4 * KB, 16, 1},    {"ring", rings, THROUGHPUT, MB, 1, 1},
-    {"ring", rings, THROUGHPUT, MB, 100, 1},       {"in place", in_place, THROUGHPUT, 64, 1, 1},
-    {"in place", in_place, THROUGHPUT, MB, 16, 1}, {"queue", queues, THROUGHPUT, 64, 1, 1},
-    {"queue", queues, THROUGHPUT, 64, 16, 16},     {"queue", queues, THROUGHPUT, 4 * KB, 16, 1},
-    {"queue", queues, THROUGHPUT, MB, 1, 1},       {"queue", queues, THROUGHPUT, MB, 4, 4},
-    {"round trip", rings, ROUND_TRIP, 64, 1, 1},   {"latency", rings, LATENCY, 64, 1, 1, 1e-4},
-    {"latency", rings, LATENCY, 64, 16, 1, 1e-4},  {"latency", rings, LATENCY, MB, 1, 1, 1e-3},
+static const struct message_scenario scenarios[] = {
+    {"ring", rings, THROUGHPUT, 16, 1, 1},
+    {"ring", rings, THROUGHPUT, 64, 1, 1},
+    {"ring", rings, THROUGHPUT, 64, 100, 1},
+    {"ring", for_many_senders, THROUGHPUT, 64, 1000, 1},
+    {"ring", rings, THROUGHPUT, 500, 1, 1},
+    {"ring", rings, THROUGHPUT, 4 * KB, 1, 1},
+    {"ring", rings, THROUGHPUT, 4 * KB, 16, 1},
+    {"ring", rings, THROUGHPUT, MB, 1, 1},
+    {"ring", rings, THROUGHPUT, MB, 100, 1},
+    {"in place", in_place, THROUGHPUT, 64, 1, 1},
+    {"in place", in_place, THROUGHPUT, MB, 16, 1},
+    {"queue", queues, THROUGHPUT, 64, 1, 1},
+    {"queue", queues, THROUGHPUT, 64, 16, 16},
+    {"queue", queues, THROUGHPUT, 4 * KB, 16, 1},
+    {"queue", queues, THROUGHPUT, MB, 1, 1},
+    {"queue", queues, THROUGHPUT, MB, 4, 4},
+    {"round trip", rings, ROUND_TRIP, 64, 1, 1},
+    {"latency", rings, LATENCY, 64, 1, 1, 1e-4},
+    {"latency", rings, LATENCY, 64, 16, 1, 1e-4},
+    {"latency", rings, LATENCY, MB, 1, 1, 1e-3},
     {"wake-up", rings, LATENCY, 64, 1, 1, 1e-3},
 };
 
-struct trial {
-    const struct scenario *scenario;
-    const struct carrier *carrier;
+struct message_trial {
+    const struct message_scenario *scenario;
+    const struct transport *transport;
     struct route there, back;
     struct bench_histogram *times; /* Written by one worker. */
 };
 
-static void attach(struct trial *trial, struct route *route, bool to_send)
+static void attach(struct message_trial *trial, struct route *route, bool to_send)
 {
-    if (trial->carrier->attach)
-        trial->carrier->attach(route, to_send);
+    if (trial->transport->attach)
+        trial->transport->attach(route, to_send);
 }
 
 /* A message starts with a time or a count, which is never 0. */
-static double *new_message(const struct trial *trial)
+static double *new_message(const struct message_trial *trial)
 {
     size_t size = tsm_round_up(trial->scenario->size, 4096);
     double *message = aligned_alloc(4096, size);
@@ -88,109 +101,111 @@ static double *new_message(const struct trial *trial)
     return memset(message, 1, size);
 }
 
-static void send_for_ever(struct hand *hand, void *context)
+static void send_for_ever(struct timed_worker *worker, void *context)
 {
-    struct trial *trial = context;
-    const struct scenario *scenario = trial->scenario;
+    struct message_trial *trial = context;
+    const struct message_scenario *scenario = trial->scenario;
     double *message = new_message(trial), pause = scenario->period * scenario->senders;
-    trial->there.sender = hand->index - scenario->receivers;
+    trial->there.sender = worker->index - scenario->receivers;
     attach(trial, &trial->there, true);
-    crew_ready(hand);
+    timed_worker_wait_for_start(worker);
     while (scenario->measure == THROUGHPUT)
-        trial->carrier->send(&trial->there, message);
+        trial->transport->send(&trial->there, message);
     for (bench_sleep(pause * trial->there.sender / scenario->senders);; bench_sleep(pause)) {
-        *message = bench_now();
-        trial->carrier->send(&trial->there, message);
+        *message = cli_now();
+        trial->transport->send(&trial->there, message);
     }
 }
 
-static void receive_for_ever(struct hand *hand, void *context)
+static void receive_for_ever(struct timed_worker *worker, void *context)
 {
-    struct trial *trial = context;
+    struct message_trial *trial = context;
     enum measure measure = trial->scenario->measure;
     double *message = new_message(trial);
     attach(trial, &trial->there, false);
     if (measure == ROUND_TRIP)
         attach(trial, &trial->back, true);
-    crew_ready(hand);
+    timed_worker_wait_for_start(worker);
     for (uint64_t count = 1;; count++) {
         *message = 0;
-        trial->carrier->receive(&trial->there, message);
+        trial->transport->receive(&trial->there, message);
         BENCH_REQUIRE(*message != 0);
         if (measure == ROUND_TRIP)
-            trial->carrier->send(&trial->back, message);
-        else if (measure == LATENCY && hand->crew->measuring)
-            bench_histogram_add(trial->times, bench_now() - *message);
-        crew_count(hand, count);
+            trial->transport->send(&trial->back, message);
+        else if (measure == LATENCY && worker->group->measuring)
+            bench_histogram_add(trial->times, cli_now() - *message);
+        timed_worker_set_count(worker, count);
     }
 }
 
-static void ask_for_ever(struct hand *hand, void *context)
+static void ask_for_ever(struct timed_worker *worker, void *context)
 {
-    struct trial *trial = context;
+    struct message_trial *trial = context;
     double *message = new_message(trial);
     attach(trial, &trial->back, false);
     attach(trial, &trial->there, true);
-    crew_ready(hand);
+    timed_worker_wait_for_start(worker);
     for (;;) {
-        double start = bench_now();
-        trial->carrier->send(&trial->there, message);
-        trial->carrier->receive(&trial->back, message);
-        if (hand->crew->measuring)
-            bench_histogram_add(trial->times, bench_now() - start);
+        double start = cli_now();
+        trial->transport->send(&trial->there, message);
+        trial->transport->receive(&trial->back, message);
+        if (worker->group->measuring)
+            bench_histogram_add(trial->times, cli_now() - start);
     }
 }
 
-static bool open_route(const struct trial *trial, unsigned depth, struct route *route)
+static bool open_route(const struct message_trial *trial, unsigned depth, struct route *route)
 {
     static unsigned made;
     *route = (struct route){
         .size = trial->scenario->size, .depth = depth, .senders = trial->scenario->senders};
     snprintf(route->name, sizeof(route->name), "tenshm-bench-%d-%u", getpid(), made++);
-    return trial->carrier->create(route);
+    return trial->transport->create(route);
 }
 
-/* Senders who share cores must be preempted many times, since that is what some carriers fail at.
+/*
+ * Senders that share cores get a longer run. They must be preempted many times, because that is
+ * where some transports do badly.
  */
-static double seconds_for(const struct plan *plan, const struct scenario *scenario)
+static double seconds_for(const struct bench_plan *plan, const struct message_scenario *scenario)
 {
     return plan->seconds * (scenario->measure == LATENCY ? 2 : scenario->senders > 1 ? 4 : 1);
 }
 
 enum { RATE, P50, P99, FIGURES };
 
-static void run_trial(const struct plan *plan, const struct scenario *scenario,
-                      const struct carrier *carrier, unsigned depth, double figures[FIGURES])
+static void run_trial(const struct bench_plan *plan, const struct message_scenario *scenario,
+                      const struct transport *transport, unsigned depth, double figures[FIGURES])
 {
-    struct trial trial = {scenario, carrier};
+    struct message_trial trial = {scenario, transport};
     bool both_ways = scenario->measure == ROUND_TRIP;
     figures[RATE] = figures[P50] = figures[P99] = NAN;
     if (!open_route(&trial, depth, &trial.there))
         return;
     BENCH_REQUIRE(!both_ways || open_route(&trial, depth, &trial.back));
-    trial.times = crew_share(sizeof(*trial.times));
-    struct crew *crew = crew_new();
+    trial.times = bench_shared_memory(sizeof(*trial.times));
+    struct timed_workers *workers = timed_workers_new();
     for (unsigned i = 0; i < scenario->receivers; i++)
-        crew_hire(crew, receive_for_ever, &trial);
+        timed_workers_add(workers, receive_for_ever, &trial);
     for (unsigned i = 0; i < scenario->senders; i++)
-        crew_hire(crew, both_ways ? ask_for_ever : send_for_ever, &trial);
+        timed_workers_add(workers, both_ways ? ask_for_ever : send_for_ever, &trial);
 
     double rates[2], per_sender = scenario->size > 100000 ? 0.003 : 0.0006;
-    crew_measure(crew, 0.02 + per_sender * scenario->senders, seconds_for(plan, scenario),
-                 scenario->receivers, rates);
-    crew_halt(crew);
+    timed_workers_measure(workers, 0.02 + per_sender * scenario->senders,
+                          seconds_for(plan, scenario), scenario->receivers, rates);
+    timed_workers_kill(workers);
     figures[RATE] = rates[0];
     figures[P50] = bench_histogram_percentile(trial.times, 0.5) * 1e6;
     figures[P99] = bench_histogram_percentile(trial.times, 0.99) * 1e6;
-    carrier->destroy(&trial.there);
+    transport->destroy(&trial.there);
     if (both_ways)
-        carrier->destroy(&trial.back);
-    crew_free(crew);
+        transport->destroy(&trial.back);
+    timed_workers_free(workers);
     munmap(trial.times, sizeof(*trial.times));
 }
 
 /* Throughput is tried with a buffer that fits the caches and with a deep one; the better counts. */
-enum { DEPTHS = 2, MOST_CARRIERS = 8 };
+enum { DEPTHS = 2, MOST_TRANSPORTS = 8 };
 
 static unsigned depth_for(size_t size, unsigned choice)
 {
@@ -200,41 +215,42 @@ static unsigned depth_for(size_t size, unsigned choice)
     return (unsigned)depth;
 }
 
-static bool takes_part(const struct plan *plan, const struct scenario *scenario,
-                       const struct carrier *carrier, unsigned choice)
+static bool takes_part(const struct bench_plan *plan, const struct message_scenario *scenario,
+                       const struct transport *transport, unsigned choice)
 {
-    return plan_has_subject(plan, carrier->name) &&
-           !(carrier->has_one_sender && scenario->senders > 1) &&
-           (choice == 0 || (scenario->measure == THROUGHPUT && !carrier->ignores_depth));
+    return plan_has_subject(plan, transport->name) &&
+           !(transport->has_one_sender && scenario->senders > 1) &&
+           (choice == 0 || (scenario->measure == THROUGHPUT && !transport->ignores_depth));
 }
 
 struct results {
     double rounds[DEPTHS][FIGURES][PLAN_MOST_ROUNDS];
 };
 
-/* A figure for each round, at the depth that suits the carrier. */
-static const double *best_rounds(const struct plan *plan, const struct results *results, int figure)
+/* A figure for each round, at the depth that suits the transport. */
+static const double *best_rounds(const struct bench_plan *plan, const struct results *results,
+                                 int figure)
 {
     const double *shallow = results->rounds[0][figure], *deep = results->rounds[1][figure];
     return figure == RATE && plan_median(plan, deep) > plan_median(plan, shallow) ? deep : shallow;
 }
 
-static void report(const struct plan *plan, const struct scenario *scenario, const char *name,
-                   const struct results *results)
+static void report(const struct bench_plan *plan, const struct message_scenario *scenario,
+                   const char *name, const struct results *results)
 {
     static const char *const measures[FIGURES] = {"throughput", "p50", "p99"};
     bool is_rate = scenario->measure == THROUGHPUT;
-    for (size_t c = 0; scenario->carriers[c]; c++)
+    for (size_t c = 0; scenario->transports[c]; c++)
         for (int f = is_rate ? RATE : P50; f <= (is_rate ? RATE : P99); f++)
-            if (takes_part(plan, scenario, scenario->carriers[c], 0))
-                plan_report(plan, name, scenario->carriers[c]->name, measures[f],
+            if (takes_part(plan, scenario, scenario->transports[c], 0))
+                plan_report(plan, name, scenario->transports[c]->name, measures[f],
                             is_rate ? "messages/s" : "us", best_rounds(plan, &results[c], f),
-                            strncmp(scenario->carriers[c]->name, "tenshm", 6) != 0
+                            strncmp(scenario->transports[c]->name, "tenshm", 6) != 0
                                 ? best_rounds(plan, &results[0], f)
                                 : NULL);
 }
 
-static void run(const struct plan *plan, struct scenario scenario)
+static void run(const struct bench_plan *plan, struct message_scenario scenario)
 {
     char name[96];
     unsigned shift = scenario.size >= 1 << 20 ? 2 : scenario.size >= 1 << 10;
@@ -243,49 +259,52 @@ static void run(const struct plan *plan, struct scenario scenario)
              scenario.senders, scenario.receivers);
     if (!plan_has_scenario(plan, name))
         return;
-    struct results results[MOST_CARRIERS] = {0};
-    const struct carrier *carrier;
+    struct results results[MOST_TRANSPORTS] = {0};
+    const struct transport *transport;
     for (unsigned round = 0; round < plan->rounds; round++)
-        for (size_t c = 0; (carrier = scenario.carriers[c]); c++)
-            for (unsigned d = 0; d < DEPTHS && takes_part(plan, &scenario, carrier, d); d++) {
+        for (size_t c = 0; (transport = scenario.transports[c]); c++)
+            for (unsigned d = 0; d < DEPTHS && takes_part(plan, &scenario, transport, d); d++) {
                 double figures[FIGURES];
-                run_trial(plan, &scenario, carrier, depth_for(scenario.size, d), figures);
+                run_trial(plan, &scenario, transport, depth_for(scenario.size, d), figures);
                 for (int i = 0; i < FIGURES; i++)
                     results[c].rounds[d][i][round] = figures[i];
             }
     report(plan, &scenario, name, results);
 }
 
-/* What takers cost while they wait. The rate at which they wake is fixed, so one run tells it. */
-static void run_idle(const struct plan *plan)
+/*
+ * Measure the CPU time that takers use while they wait. They wake at a fixed rate, so one round is
+ * enough.
+ */
+static void run_idle(const struct bench_plan *plan)
 {
     const char *name = "idle queue, 64 takers";
     const double seconds = 3;
-    struct trial trial = {&(struct scenario){.size = 64}, &redelivering_carrier};
+    struct message_trial trial = {&(struct message_scenario){.size = 64}, &redelivering_transport};
     if (!plan_has_scenario(plan, name) || !open_route(&trial, 0, &trial.there))
         return;
-    struct crew *crew = crew_new();
+    struct timed_workers *workers = timed_workers_new();
     for (int i = 0; i < 64; i++)
-        crew_hire(crew, receive_for_ever, &trial);
+        timed_workers_add(workers, receive_for_ever, &trial);
     double rates[2], used = 0;
-    crew_measure(crew, 0.1, 0.1, 0, rates);
-    for (unsigned i = 0; i < crew->size; i++)
-        used -= bench_cpu_seconds(crew->hands[i].pid);
+    timed_workers_measure(workers, 0.1, 0.1, 0, rates);
+    for (unsigned i = 0; i < workers->count; i++)
+        used -= bench_cpu_seconds(workers->by_index[i].pid);
     bench_sleep(seconds);
-    for (unsigned i = 0; i < crew->size; i++)
-        used += bench_cpu_seconds(crew->hands[i].pid);
+    for (unsigned i = 0; i < workers->count; i++)
+        used += bench_cpu_seconds(workers->by_index[i].pid);
     bench_report(name, "tenshm", "CPU", 100 * used / seconds, "% of a core");
-    crew_halt(crew);
-    crew_free(crew);
-    trial.carrier->destroy(&trial.there);
+    timed_workers_kill(workers);
+    timed_workers_free(workers);
+    trial.transport->destroy(&trial.there);
 }
 
 int main(int argc, char **argv)
 {
-    struct plan plan = plan_parse("channel",
-                                  "Time the ring and the queue beside their peers.\v"
-                                  "Example:\n  bench/channels/messages --only '^ring, 64 B'",
-                                  argc, argv);
+    struct bench_plan plan = plan_parse("channel",
+                                        "Time the ring and the queue beside their peers.\v"
+                                        "Example:\n  bench/channels/messages --only '^ring, 64 B'",
+                                        argc, argv);
     for (size_t i = 0; i < TSM_COUNT(scenarios); i++)
         run(&plan, scenarios[i]);
     run_idle(&plan);

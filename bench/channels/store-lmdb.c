@@ -8,13 +8,13 @@ static MDB_env *environment;
 static MDB_txn *reading;
 static MDB_dbi table;
 
-static void open_lmdb(const struct shelter *shelter)
+static void open_lmdb(const struct store_config *config)
 {
     unsigned flags =
         MDB_NOSUBDIR | MDB_WRITEMAP | MDB_NOSYNC | MDB_NOMETASYNC | MDB_NOTLS | MDB_NOMEMINIT;
     BENCH_REQUIRE(mdb_env_create(&environment) == 0);
     BENCH_REQUIRE(mdb_env_set_mapsize(environment, (size_t)16 << 30) == 0);
-    BENCH_REQUIRE(mdb_env_open(environment, shelter->path, flags, 0600) == 0);
+    BENCH_REQUIRE(mdb_env_open(environment, config->path, flags, 0600) == 0);
     BENCH_REQUIRE(mdb_txn_begin(environment, NULL, MDB_RDONLY, &reading) == 0);
     BENCH_REQUIRE(mdb_dbi_open(reading, NULL, 0, &table) == 0);
     mdb_txn_reset(reading);

@@ -8,12 +8,12 @@
 
 static struct tdb_context *database;
 
-static void open_tdb(const struct shelter *shelter)
+static void open_tdb(const struct store_config *config)
 {
     int flags = TDB_MUTEX_LOCKING | TDB_CLEAR_IF_FIRST | TDB_INCOMPATIBLE_HASH | TDB_NOSYNC;
     BENCH_REQUIRE(tdb_runtime_check_for_robust_mutexes());
     database =
-        tdb_open(shelter->path, (int)(2 * shelter->keys + 1009), flags, O_RDWR | O_CREAT, 0600);
+        tdb_open(config->path, (int)(2 * config->keys + 1009), flags, O_RDWR | O_CREAT, 0600);
     BENCH_REQUIRE(database);
 }
 

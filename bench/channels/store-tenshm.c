@@ -1,3 +1,4 @@
+/* tenshm's dict. */
 #include <string.h>
 
 #include "store.h"
@@ -5,9 +6,9 @@
 
 static struct tenshm_dict *dict;
 
-static void open_dict(const struct shelter *shelter)
+static void open_dict(const struct store_config *config)
 {
-    const char *name = strrchr(shelter->path, '/') + 1;
+    const char *name = strrchr(config->path, '/') + 1;
     if (tenshm_dict_open(name, 0, &dict) < 0)
         BENCH_OK(tenshm_dict_create(name, 0, &dict));
 }

@@ -6,15 +6,16 @@
 
 #include "bench/harness/harness.h"
 
-struct shelter {
-    char path[64]; /* A free name in /dev/shm. It, and the same with "-lock", are removed after. */
+struct store_config {
+    /* An unused path in /dev/shm. After the trial it is removed, and so is PATH-lock. */
+    char path[64];
     size_t keys, size;
 };
 
 /* A process has one store open. Each set and each get is a transaction of its own. */
 struct store {
     const char *name;
-    void (*open)(const struct shelter *shelter); /* Creates it if need be. */
+    void (*open)(const struct store_config *config); /* Creates it if need be. */
     void (*set)(const char *key, size_t key_size, const void *value, size_t size);
     void (*get)(const char *key, size_t key_size, void *buffer, size_t size);
 };

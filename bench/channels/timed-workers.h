@@ -1,4 +1,7 @@
-/* Forked workers that loop for ever, and whose rate is read from outside while they run. */
+/*
+ * Forked workers that repeat an operation for ever. Their parent reads how many each has done at
+ * two moments, which gives their rate.
+ */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,62 +10,45 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#define CREW_LIMIT 1024
+#define MOST_TIMED_WORKERS 1024
 
-struct hand {
-    _Alignas(128) _Atomic uint64_t count;
+struct timed_worker {
+    _Alignas(128) _Atomic uint64_t operations; /* The worker writes it, and the parent reads it. */
     unsigned index;
     pid_t pid;
     atomic_bool ready;
-    struct crew *crew;
+    struct timed_workers *group;
 };
 
-struct crew {
-    struct hand hands[CREW_LIMIT];
-    unsigned size;
+/* It lies in memory that the parent shares with the workers. */
+struct timed_workers {
+    struct timed_worker by_index[MOST_TIMED_WORKERS];
+    unsigned count;
     _Alignas(128) atomic_bool measuring;
-    int gate[2];
+    int start_pipe[2]; /* Closing its write end starts all of the workers at once. */
 };
 
-/* Zeroed memory that forked children share. */
-void *crew_share(size_t size);
+struct timed_workers *timed_workers_new(void);
+/* Fork a worker that runs `work`, which must never return. */
+void timed_workers_add(struct timed_workers *workers,
+                       void (*work)(struct timed_worker *worker, void *context), void *context);
 
-struct crew *crew_new(void);
-void crew_hire(struct crew *crew, void (*work)(struct hand *hand, void *context), void *context);
+/* A worker calls this once it has set itself up. It returns when all of the workers have. */
+void timed_worker_wait_for_start(struct timed_worker *worker);
 
-/* In a worker, once it has set itself up: wait for the others. */
-void crew_ready(struct hand *hand);
-
-static inline void crew_count(struct hand *hand, uint64_t count)
+/* Publish how many operations the worker has done. Relaxed, as the count guards no data. */
+static inline void timed_worker_set_count(struct timed_worker *worker, uint64_t count)
 {
-    atomic_store_explicit(&hand->count, count, memory_order_relaxed);
+    atomic_store_explicit(&worker->operations, count, memory_order_relaxed);
 }
 
-/* Start the workers, let them warm up, and give counts a second: below `split`, and from it on. */
-void crew_measure(struct crew *crew, double warm_up, double seconds, unsigned split,
-                  double rates[2]);
-
-/* Kill the workers. Their pids stay taken until crew_free(). */
-void crew_halt(struct crew *crew);
-void crew_free(struct crew *crew);
-
-/* The options that the channels' benchmarks share. */
-struct plan {
-    const char *only, *subjects;
-    unsigned rounds;
-    double seconds;
-};
-#define PLAN_MOST_ROUNDS 99
-
-struct plan plan_parse(const char *benchmark, const char *about, int argc, char **argv);
-bool plan_has_scenario(const struct plan *plan, const char *scenario);
-bool plan_has_subject(const struct plan *plan, const char *subject);
-
-double plan_median(const struct plan *plan, const double *rounds);
-
 /*
- * Report the median of a subject's rounds. For a peer, also report the median of tenshm's figure
- * over the peer's in the same round, which holds steady where the machine's speed does not.
+ * Start the workers, let them warm up, and measure their operations a second. rates[0] is the sum
+ * over the workers whose index is below `split`, and rates[1] the sum over the rest.
  */
-void plan_report(const struct plan *plan, const char *scenario, const char *subject,
-                 const char *measure, const char *unit, const double *rounds, const double *ours);
+void timed_workers_measure(struct timed_workers *workers, double warm_up, double seconds,
+                           unsigned split, double rates[2]);
+
+/* Kill the workers. Their pids stay taken until timed_workers_free(). */
+void timed_workers_kill(struct timed_workers *workers);
+void timed_workers_free(struct timed_workers *workers);

@@ -35,5 +35,5 @@ static void destroy(route *route)
     delete queue_of(route);
 }
 
-const carrier boost_carrier = {"Boost", create,  nullptr, send_message,
-                               receive, destroy, false,   false};
+const transport boost_transport = {"Boost", create,  nullptr, send_message,
+                                   receive, destroy, false,   false};

@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 
 #include "transport.h"
-#include "timed-workers.h"
 
 struct slots {
     ck_ring_t ring;
@@ -21,12 +20,12 @@ static size_t bytes_of(const struct route *route)
 
 static bool create(struct route *route)
 {
-    struct slots *slots = route->state = crew_share(bytes_of(route));
+    struct slots *slots = route->state = bench_shared_memory(bytes_of(route));
     ck_ring_init(&slots->ring, route->depth);
     return true;
 }
 
-/* It has no way to wait. Spinning is fastest while a peer runs, and yielding when none does. */
+/* The ring cannot block. Spinning is fastest while a peer runs, and yielding when none does. */
 static void idle(unsigned tries)
 {
     if (tries < 256)
@@ -64,7 +63,7 @@ static void destroy(struct route *route)
     munmap(route->state, bytes_of(route));
 }
 
-const struct carrier ck_single_carrier = {
+const struct transport ck_single_transport = {
     "ck_ring, single", create, NULL, send_alone, receive, destroy, .has_one_sender = true};
-const struct carrier ck_multi_carrier = {"ck_ring, multi", create,  NULL,
-                                         send_among_many,  receive, destroy};
+const struct transport ck_multi_transport = {"ck_ring, multi", create,  NULL,
+                                             send_among_many,  receive, destroy};

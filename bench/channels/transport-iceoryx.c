@@ -17,8 +17,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "transport.h"
 #include "core/util.h"
+#include "transport.h"
 
 enum { DEEPEST = 256 };
 
@@ -138,7 +138,10 @@ static void receive_in_place(struct route *route, void *buffer)
     take(route, buffer, 8);
 }
 
-/* Asked nicely, it would wait for ever on a lock that a killed publisher holds. */
+/*
+ * The daemon gets SIGKILL, because on SIGTERM it would wait for ever on a lock that a killed
+ * publisher holds. So its files have to be removed here.
+ */
 static void stop_daemon(void)
 {
     kill(daemon_pid, SIGKILL);
@@ -157,7 +160,7 @@ static void destroy(struct route *route)
 {
     if (--routes == 0)
         stop_daemon();
-    /* The sockets and locks of the workers that were killed. */
+    /* Remove the sockets and locks of the workers that were killed. */
     char pattern[80];
     glob_t found = {0};
     snprintf(pattern, sizeof(pattern), "/tmp/%s.*", route->name);
@@ -167,7 +170,7 @@ static void destroy(struct route *route)
     globfree(&found);
 }
 
-const struct carrier iceoryx_carrier = {"iceoryx", create,       attach,
-                                        send_copy, receive_copy, destroy};
-const struct carrier iceoryx_in_place_carrier = {"iceoryx",     create,           attach,
-                                                 send_in_place, receive_in_place, destroy};
+const struct transport iceoryx_transport = {"iceoryx", create,       attach,
+                                            send_copy, receive_copy, destroy};
+const struct transport iceoryx_in_place_transport = {"iceoryx",     create,           attach,
+                                                     send_in_place, receive_in_place, destroy};

@@ -1,4 +1,7 @@
-/* Pipes: one for all while writes are atomic, read in bulk; otherwise one for each sender. */
+/*
+ * Pipes. Messages small enough to be written atomically share one pipe, which is read in bulk. For
+ * larger messages, each sender has a pipe of its own.
+ */
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
@@ -6,13 +9,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "transport.h"
 #include "timed-workers.h"
+#include "transport.h"
 
 struct pipes {
     unsigned count, turn;
-    struct pollfd readers[CREW_LIMIT];
-    int writers[CREW_LIMIT];
+    struct pollfd readers[MOST_TIMED_WORKERS];
+    int writers[MOST_TIMED_WORKERS];
     size_t start, end;
     char bulk[1 << 16];
 };
@@ -84,5 +87,5 @@ static void destroy(struct route *route)
     free(pipes);
 }
 
-const struct carrier pipe_carrier = {
+const struct transport pipe_transport = {
     "pipe", create, NULL, send_message, receive, destroy, .ignores_depth = true};

@@ -1,8 +1,8 @@
 /* The ring, with its default options, and the queue, bounded as its peer is. */
 #include <string.h>
 
-#include "transport.h"
 #include "tenshm.h"
+#include "transport.h"
 
 static bool create_ring(struct route *route)
 {
@@ -23,9 +23,9 @@ static void get(struct route *route, void *buffer)
 
 static void put_in_place(struct route *route, const void *data)
 {
-    void *room;
-    BENCH_OK(tenshm_ring_reserve(route->state, route->size, TENSHM_FOREVER, &room));
-    memcpy(room, data, 8);
+    void *space;
+    BENCH_OK(tenshm_ring_reserve(route->state, route->size, TENSHM_FOREVER, &space));
+    memcpy(space, data, 8);
     BENCH_OK(tenshm_ring_commit(route->state, route->size, 0));
 }
 
@@ -42,9 +42,9 @@ static void close_ring(struct route *route)
     tenshm_ring_close(route->state);
 }
 
-const struct carrier ring_carrier = {"tenshm",   create_ring,          NULL, put, get,
-                                     close_ring, .ignores_depth = true};
-const struct carrier ring_in_place_carrier = {
+const struct transport ring_transport = {"tenshm",   create_ring,          NULL, put, get,
+                                         close_ring, .ignores_depth = true};
+const struct transport ring_in_place_transport = {
     "tenshm", create_ring, NULL, put_in_place, get_in_place, close_ring, .ignores_depth = true};
 
 static bool create_any_queue(struct route *route, bool redeliver)
@@ -87,6 +87,7 @@ static void close_queue(struct route *route)
     tenshm_queue_close(route->state);
 }
 
-const struct carrier queue_carrier = {"tenshm", create_queue, NULL, put_job, get_job, close_queue};
-const struct carrier redelivering_carrier = {
+const struct transport queue_transport = {"tenshm", create_queue, NULL,
+                                          put_job,  get_job,      close_queue};
+const struct transport redelivering_transport = {
     "tenshm, redelivering", create_redelivering, NULL, put_job, get_and_finish_job, close_queue};

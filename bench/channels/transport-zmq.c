@@ -38,4 +38,4 @@ static void destroy(struct route *route)
     (void)route;
 }
 
-const struct carrier zmq_carrier = {"ZeroMQ", create, attach, send_message, receive, destroy};
+const struct transport zmq_transport = {"ZeroMQ", create, attach, send_message, receive, destroy};

@@ -11,20 +11,25 @@ extern "C" {
 #include "bench/harness/harness.h"
 #endif
 
+/* A one-way path for messages, from some senders to their receivers. */
 struct route {
     char name[48];  /* Unique on the machine. */
     size_t size;    /* Of every message. */
     unsigned depth; /* Messages that may be in flight: a power of two. */
     unsigned senders;
     unsigned sender; /* Which of them this process is. */
-    void *state;     /* The carrier's. */
+    void *state;     /* The transport's own data. */
 };
 
-/* Sends and receives wait as long as it takes. In place, they touch only the first 8 bytes. */
-struct carrier {
+/*
+ * A way to carry messages. Sending and receiving wait as long as it takes. The transports that work
+ * "in place" touch only the first 8 bytes of a message.
+ */
+struct transport {
     const char *name;
-    bool (*create)(struct route *route);               /* Before the fork. False if it cannot. */
-    void (*attach)(struct route *route, bool to_send); /* Optional. After the fork. */
+    /* Runs before the fork. Gives false if this transport is not available. */
+    bool (*create)(struct route *route);
+    void (*attach)(struct route *route, bool to_send); /* Optional. Runs in each worker. */
     void (*send)(struct route *route, const void *data);
     void (*receive)(struct route *route, void *buffer);
     void (*destroy)(struct route *route);
@@ -32,11 +37,11 @@ struct carrier {
     bool ignores_depth;
 };
 
-extern const struct carrier ring_carrier, ring_in_place_carrier, queue_carrier,
-    redelivering_carrier;
-extern const struct carrier pipe_carrier, zmq_carrier, boost_carrier;
-extern const struct carrier ck_single_carrier, ck_multi_carrier;
-extern const struct carrier iceoryx_carrier, iceoryx_in_place_carrier;
+extern const struct transport ring_transport, ring_in_place_transport, queue_transport,
+    redelivering_transport;
+extern const struct transport pipe_transport, zmq_transport, boost_transport;
+extern const struct transport ck_single_transport, ck_multi_transport;
+extern const struct transport iceoryx_transport, iceoryx_in_place_transport;
 
 #ifdef __cplusplus
 }

@@ -21,7 +21,7 @@ PARTS: dict[str, Callable[[Benchmark, Path], None]] = {
     "gpu": to_gpu.measure,
     "tenfold": loading.tenfold,
 }
-# With a GPU, what gains from its host's many cores and large memory comes along.
+# A GPU's host also runs the parts that gain from its many cores and large memory.
 GPU_PARTS = ["npy", "gpu", "lz4", "tenfold"]
 CPU_PARTS = [part for part in PARTS if part != "gpu"]
 

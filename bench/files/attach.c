@@ -1,4 +1,4 @@
-/* Attaching, and building and reading many records. It prints JSON lines. */
+/* Times attaching to a dataset, and building and reading many records. It prints JSON lines. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +9,7 @@
 #include "bench/harness/harness.h"
 #include "core/util.h"
 #include "tenshm.h"
+#include "tools/common/clock.h"
 
 enum { MOST_ROUNDS = 2001, NAME_SIZE = 16, RECORD_BYTES = 100 };
 
@@ -29,23 +30,23 @@ static struct tenshm_dataset *create(size_t count, uint64_t bytes)
 static double time_open(void)
 {
     struct tenshm_dataset *dataset;
-    double start = bench_now();
+    double start = cli_now();
     BENCH_OK(tenshm_dataset_open("attach", 0, &dataset));
     BENCH_REQUIRE(tenshm_dataset_array(dataset, "array0"));
-    double seconds = bench_now() - start;
+    double seconds = cli_now() - start;
     tenshm_dataset_close(dataset);
     return seconds;
 }
 
-/* The floor: no hold, no checks and no header. */
+/* The lower limit: a plain open and mmap, with no hold, no checks and no header to parse. */
 static double time_bare_map(const char *path)
 {
     struct stat status;
-    double start = bench_now();
+    double start = cli_now();
     TSM_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     BENCH_REQUIRE(fd >= 0 && fstat(fd, &status) == 0);
     void *address = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
-    double seconds = bench_now() - start;
+    double seconds = cli_now() - start;
     BENCH_REQUIRE(address != MAP_FAILED && munmap(address, (size_t)status.st_size) == 0);
     return seconds;
 }
@@ -53,8 +54,8 @@ static double time_bare_map(const char *path)
 static void measure_attach(const char *scenario, size_t count, uint64_t bytes)
 {
     static double ours[MOST_ROUNDS], bare[MOST_ROUNDS];
-    struct statvfs room;
-    if (statvfs("/dev/shm", &room) == 0 && bytes > room.f_bavail * room.f_frsize / 3 * 2) {
+    struct statvfs shm;
+    if (statvfs("/dev/shm", &shm) == 0 && bytes > shm.f_bavail * shm.f_frsize / 3 * 2) {
         fprintf(stderr, "skipping \"%s\": /dev/shm is too small\n", scenario);
         return;
     }
@@ -75,7 +76,7 @@ static void measure_attach(const char *scenario, size_t count, uint64_t bytes)
 /* Declare, fill, publish, and read each record back. */
 static double time_records(uint64_t count, uint64_t *bytes)
 {
-    double start = bench_now();
+    double start = cli_now();
     struct tenshm_array wanted = {
         "text",          TENSHM_U8, 1, {count * RECORD_BYTES}, .ragged = TENSHM_RAGGED_TEXT,
         .records = count};
@@ -93,7 +94,7 @@ static double time_records(uint64_t count, uint64_t *bytes)
         BENCH_OK(tenshm_array_record(array, i, &record, &size));
         BENCH_REQUIRE(size == RECORD_BYTES && *(const char *)record == 'a' + (int)(i % 26));
     }
-    double seconds = bench_now() - start;
+    double seconds = cli_now() - start;
     struct tenshm_object object;
     BENCH_OK(tenshm_inspect("records", &object));
     *bytes = object.host_bytes;

@@ -45,9 +45,9 @@ def measure(benchmark: Benchmark, _: Path) -> None:
         size = 10**6 // count
         with tenshm.Dataset.create(NAME, {f"array{i}": np.zeros(size, "u1") for i in range(count)}):
             path = subprocess.check_output([TENSHM, "path", NAME], text=True).strip()
-            rivals = {
+            subjects = {
                 "tenshm, Python": partial(_by_tenshm, size),
                 "safetensors": partial(_by_safetensors, path, size),
             }
-            for subject, seconds in harness.race(rivals, rounds).items():
+            for subject, seconds in harness.median_seconds(subjects, rounds).items():
                 benchmark.add(scenario, subject, "time", 1e6 * seconds, "us")

@@ -15,7 +15,7 @@ from typing import Any
 import harness
 import numpy as np
 import torch
-from harness import GIB, MIB, Rival, machine
+from harness import GIB, MIB, TimedWork, machine
 from harness.benchmark import TENSHM, Benchmark, run
 from numpy.typing import NDArray
 
@@ -41,7 +41,7 @@ _TILE = make_pixels(TILE_BYTES)
 
 
 def require_pixels(array: Any, size: int) -> None:
-    """That a sample of the last `size` bytes is make_pixels(size)'s."""
+    """Check a sample of the last `size` bytes against make_pixels(size)."""
     tile = _TILE if size >= TILE_BYTES else make_pixels(size)
     sample = np.arange(size - 1, 0, -SAMPLE_STRIDE)
     if not np.array_equal(
@@ -83,7 +83,7 @@ def by_command(path: Path, check: Check, *prefix: str, device: str = "cpu") -> C
     return partial(_finish, check)
 
 
-def ours(path: Path, check: Check, device: str = "cpu") -> dict[str, Rival]:
+def ours(path: Path, check: Check, device: str = "cpu") -> dict[str, TimedWork]:
     def in_c() -> Callable[[], None]:
         dataset = library.Dataset(NAME, path, library.HOST if device == "cpu" else library.CUDA)
         return partial(_finish, check, dataset.close)
@@ -125,7 +125,7 @@ def _report_memory(benchmark: Benchmark, scenario: str, path: Path) -> None:
     benchmark.add(scenario, "tenshm, command", "shared memory", shared / MIB, "MiB")
 
 
-def _rivals_on_array(path: Path, size: int) -> dict[str, Rival]:
+def _subjects_on_array(path: Path, size: int) -> dict[str, TimedWork]:
     peer = partial(_share_with_torch, path, size)
     return {**ours(path, check_pixels(size)), "np.load, share_memory_": peer}
 
@@ -137,15 +137,17 @@ def npy(benchmark: Benchmark, scratch: Path) -> None:
         np.save(path, make_pixels(size))
         with in_memory() as folder:
             copy = partial(_copy, folder / "copy", size, "cp", path)
-            benchmark.race(scenario, size, {**_rivals_on_array(path, size), "cp": copy}, rounds)
+            benchmark.add_throughputs(
+                scenario, size, {**_subjects_on_array(path, size), "cp": copy}, rounds
+            )
     _report_memory(benchmark, scenario, path)
 
 
 def tenfold(benchmark: Benchmark, _: Path) -> None:
-    """Once each, and from /dev/shm, as a disk would take long to fill."""
+    """Load ten times the largest .npy once, from /dev/shm, as a disk would take long to fill."""
     size = 20 * GIB
     scenario, needed = f"{size_text(size)} .npy", 2.1 * size
-    if needed > min(machine.room(), shutil.disk_usage("/dev/shm").free):
+    if needed > min(machine.memory_budget(), shutil.disk_usage("/dev/shm").free):
         benchmark.add(scenario, "tenshm, C", "skipped", needed / 1e9, "GB would not fit")
         return
     with in_memory() as folder:
@@ -156,7 +158,9 @@ def tenfold(benchmark: Benchmark, _: Path) -> None:
         del tiles
         by_command(path, check_pixels(size))()  # A virtual machine is slow to supply fresh memory.
         copy = partial(_copy, folder / "copy", size, "cp", path)
-        benchmark.race(scenario, size, {**ours(path, check_pixels(size)), "cp": copy}, rounds=1)
+        benchmark.add_throughputs(
+            scenario, size, {**ours(path, check_pixels(size)), "cp": copy}, rounds=1
+        )
 
 
 def other_forms(benchmark: Benchmark, scratch: Path) -> None:
@@ -165,7 +169,9 @@ def other_forms(benchmark: Benchmark, scratch: Path) -> None:
     np.save(scratch / "fortran.npy", np.asfortranarray(table))
     np.savez(scratch / "stored.npz", x=table)
     for form, name in (".npy, Fortran order", "fortran.npy"), (".npz, stored", "stored.npz"):
-        benchmark.race(f"{size_text(size)} {form}", size, _rivals_on_array(scratch / name, size))
+        benchmark.add_throughputs(
+            f"{size_text(size)} {form}", size, _subjects_on_array(scratch / name, size)
+        )
 
 
 def lz4(benchmark: Benchmark, scratch: Path) -> None:
@@ -174,14 +180,16 @@ def lz4(benchmark: Benchmark, scratch: Path) -> None:
         dataset.save(path)
     for cores in sorted({max(1, machine.cores() // 8), min(2, machine.cores()), machine.cores()}):
         command = partial(by_command, path, check_pixels(GIB), *on_cores(cores))
-        rivals: dict[str, Rival] = {"tenshm, command": command}
+        subjects: dict[str, TimedWork] = {"tenshm, command": command}
         with in_memory() as folder:
             if cores == machine.cores():
-                rivals = ours(path, check_pixels(GIB))
+                subjects = ours(path, check_pixels(GIB))
             if cores == min(2, machine.cores()) and shutil.which("lz4"):
                 unpack = [*on_cores(cores), "lz4", "-dq", str(path)]
-                rivals["lz4"] = partial(_copy, folder / "copy", GIB, *unpack)
-            benchmark.race(f"1 GiB in .lz4, {cores} core{'s' * (cores > 1)}", GIB, rivals)
+                subjects["lz4"] = partial(_copy, folder / "copy", GIB, *unpack)
+            benchmark.add_throughputs(
+                f"1 GiB in .lz4, {cores} core{'s' * (cores > 1)}", GIB, subjects
+            )
 
 
 def _contents(index: int) -> bytes:
@@ -211,7 +219,7 @@ def folders(benchmark: Benchmark, _: Path) -> None:
     """The files lie in /dev/shm, since a million of them do not reliably stay cached."""
     for count, rounds in (100_000, 3), (1_000_000, 1):
         scenario, needed = f"{count:,} files", 6000 * count
-        if needed > min(machine.room(), shutil.disk_usage("/dev/shm").free):
+        if needed > min(machine.memory_budget(), shutil.disk_usage("/dev/shm").free):
             benchmark.add(scenario, "tenshm, C", "skipped", needed / 1e9, "GB would not fit")
             continue
         with in_memory() as root:
@@ -221,7 +229,7 @@ def folders(benchmark: Benchmark, _: Path) -> None:
                 with open(f"{group}/{index % 1000:03}.txt", "wb", buffering=0) as file:
                     file.write(_contents(index))
             _report_memory(benchmark, scenario, root)
-            rivals = ours(root, partial(_check_folder, count))
-            rivals["Python loop"] = partial(_read_in_python, root, count)
-            for subject, seconds in harness.race(rivals, rounds).items():
+            subjects = ours(root, partial(_check_folder, count))
+            subjects["Python loop"] = partial(_read_in_python, root, count)
+            for subject, seconds in harness.median_seconds(subjects, rounds).items():
                 benchmark.add(scenario, subject, "throughput", count / seconds, "files/s")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from harness import GIB, MIB, Rival
+from harness import GIB, MIB, TimedWork
 from harness.benchmark import TENSHM, Benchmark, run
 
 import tenshm
@@ -28,7 +28,7 @@ def _save(write: Callable[[Path], object], path: Path, size: int) -> Callable[[]
     return partial(_check_packed if path.suffix == ".lz4" else loading.check_and_remove, path, size)
 
 
-def _race(benchmark: Benchmark, folder: Path, size: int, suffixes: list[str]) -> None:
+def _compare_writers(benchmark: Benchmark, folder: Path, size: int, suffixes: list[str]) -> None:
     source = folder / "source.npy"
     np.save(source, loading.make_pixels(size))
     with (
@@ -42,21 +42,21 @@ def _race(benchmark: Benchmark, folder: Path, size: int, suffixes: list[str]) ->
         }
         for suffix in suffixes:
             path = folder / f"saved{suffix}"
-            rivals: dict[str, Rival] = {
+            subjects: dict[str, TimedWork] = {
                 k: partial(_save, x, path, size) for k, x in writers.items()
             }
             if suffix == ".safetensors":
                 peer = partial(safetensors.numpy.save_file, dict(dataset.items()))
-                rivals["safetensors"] = partial(_save, peer, path, size)
+                subjects["safetensors"] = partial(_save, peer, path, size)
             elif shutil.which("lz4"):
                 pack = partial(run, "lz4", "-q", source)
-                rivals["lz4"] = partial(_save, pack, folder / "saved.npy.lz4", size)
-            benchmark.race(f"save {loading.size_text(size)} as {suffix}", size, rivals)
+                subjects["lz4"] = partial(_save, pack, folder / "saved.npy.lz4", size)
+            benchmark.add_throughputs(f"save {loading.size_text(size)} as {suffix}", size, subjects)
         tenshm.remove(NAME)
 
 
 def measure(benchmark: Benchmark, _: Path) -> None:
     with loading.in_memory() as folder:
-        _race(benchmark, folder, 64 << 10, [".safetensors"])
-        _race(benchmark, folder, GIB, [".safetensors"])
-        _race(benchmark, folder, 256 * MIB, [".safetensors.lz4"])
+        _compare_writers(benchmark, folder, 64 << 10, [".safetensors"])
+        _compare_writers(benchmark, folder, GIB, [".safetensors"])
+        _compare_writers(benchmark, folder, 256 * MIB, [".safetensors.lz4"])

@@ -1,4 +1,4 @@
-"""The rows that end in GPU memory. Each result is checked against its peer's."""
+"""Loading, uploading and gathering to GPU memory. Each result is checked against its peer's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.numpy
 import safetensors.torch
 import torch
-from harness import GIB, Rival
+from harness import GIB, TimedWork
 from harness.benchmark import Benchmark
 
 import tenshm
@@ -40,8 +40,8 @@ def load_model(benchmark: Benchmark, path: Path) -> None:
 
     expected = safetensors.torch.load_file(path, device=str(GPU))
     peer()()  # PyTorch's allocator now holds the memory that it needs.
-    rivals = {**loading.ours(path, check, "cuda"), "safetensors": peer}
-    benchmark.race("2 GiB .safetensors to the GPU", path.stat().st_size, rivals)
+    subjects = {**loading.ours(path, check, "cuda"), "safetensors": peer}
+    benchmark.add_throughputs("2 GiB .safetensors to the GPU", path.stat().st_size, subjects)
 
 
 def upload(benchmark: Benchmark, data: torch.Tensor) -> None:
@@ -59,8 +59,8 @@ def upload(benchmark: Benchmark, data: torch.Tensor) -> None:
 
     ours()
     require_equal(to[::4093].cpu(), data[::4093])
-    rivals = {"tenshm, C": ours, "limit: pinned copy": peer}
-    benchmark.race("a whole dataset", data.nbytes, rivals, 9)
+    subjects = {"tenshm, C": ours, "limit: pinned copy": peer}
+    benchmark.add_throughputs("a whole dataset", data.nbytes, subjects, 9)
     dataset.close()
 
 
@@ -98,7 +98,7 @@ class Epoch:
         return finished()
 
     def by_tuned_torch(self) -> Callable[[], object]:
-        """Fills one buffer while the other is copied, and moves words, which suits its threads."""
+        """Fill one buffer while the other is copied. Moving 8-byte words suits torch's threads."""
         rows = self._rows.view(torch.int64)
         words = [buffer.view(torch.int64) for buffer in self._pinned]
         copied = [torch.cuda.Event() for _ in words]
@@ -123,13 +123,13 @@ def gather(benchmark: Benchmark, data: torch.Tensor, row_bytes: int, sizes: list
             epoch.result.zero_()
             peer()
             require_equal(ours, epoch.result)
-        rivals: dict[str, Rival] = {
+        subjects: dict[str, TimedWork] = {
             "tenshm, C": partial(epoch.by_tenshm, dataset),
             "index_select": epoch.by_torch,
             "index_select, tuned": epoch.by_tuned_torch,
         }
         scenario = f"{batch} rows of {row_bytes} B{' to F32' if scaled else ''}"
-        benchmark.race(scenario, epoch.size, rivals)
+        benchmark.add_throughputs(scenario, epoch.size, subjects)
     dataset.close()
 
 

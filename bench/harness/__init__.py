@@ -13,8 +13,9 @@ MIB, GIB = 1 << 20, 1 << 30
 now = time.monotonic
 
 Key = TypeVar("Key")
-# Does the work, and gives what checks it and cleans up after it, which is not timed.
-Rival = Callable[[], Callable[[], object]]
+# A function that does the work to be timed. It returns another function, which checks the result
+# and cleans up, and is not timed.
+TimedWork = Callable[[], Callable[[], object]]
 
 
 def percentile(values: Sequence[float], fraction: float) -> float:
@@ -25,19 +26,19 @@ def percentile(values: Sequence[float], fraction: float) -> float:
 
 
 def medians(subjects: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
-    """Subjects take turns, so that a machine whose speed drifts treats them alike."""
+    """Each subject's median. They take turns, so that drift in the machine's speed hits all."""
     turns = [{key: measure() for key, measure in subjects.items()} for _ in range(rounds)]
     return {key: percentile([turn[key] for turn in turns], 0.5) for key in subjects}
 
 
-def race(rivals: Mapping[Key, Rival], rounds: int) -> dict[Key, float]:
-    """The median seconds of each."""
-    return medians({key: functools.partial(_time, rival) for key, rival in rivals.items()}, rounds)
+def median_seconds(subjects: Mapping[Key, TimedWork], rounds: int) -> dict[Key, float]:
+    """Time each subject `rounds` times, and give its median."""
+    return medians({key: functools.partial(_time, work) for key, work in subjects.items()}, rounds)
 
 
-def _time(rival: Rival) -> float:
+def _time(work: TimedWork) -> float:
     started = now()
-    finish = rival()
+    finish = work()
     seconds = now() - started
     finish()
     return seconds

@@ -30,7 +30,7 @@ def python(module: str, *arguments: str) -> list[str]:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Gently at first, so that it removes its files."""
+    """Try SIGINT before SIGKILL, so that the program can remove its files."""
     process.send_signal(signal.SIGINT)
     try:
         process.wait(SECONDS_TO_CLEAN_UP)
@@ -41,7 +41,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 def figures_of(command: Sequence[str], limit: float) -> Iterator[dict[str, Any]]:
     """The JSON lines of a program, as they come. Raises if it fails or takes `limit` seconds.
 
-    Under `tenshm run`, it leaves no workers behind, however it or the caller ends.
+    It runs under `tenshm run`, so it leaves no workers behind, however it or the caller ends.
     """
     deadline, pending = harness.now() + limit, b""
     with subprocess.Popen([TENSHM, "run", "--", *command], stdout=subprocess.PIPE) as process:
@@ -56,7 +56,7 @@ def figures_of(command: Sequence[str], limit: float) -> Iterator[dict[str, Any]]
                 for line in lines:
                     if line.startswith(b"{"):
                         yield json.loads(line)
-                    else:  # Its --help, or a peer's log.
+                    else:  # This is the program's --help, or a peer's log.
                         print(line.decode(errors="replace"), file=sys.stderr)
             if process.wait(max(0, deadline - harness.now())):
                 raise ChildProcessError(f"`{' '.join(command)}` failed")
@@ -81,7 +81,7 @@ class Benchmark(harness.Report):
 
     @contextlib.contextmanager
     def part(self, title: object) -> Iterator[None]:
-        """A failure in here is told and remembered, and the other parts still run."""
+        """Print and remember a failure inside this block, so that the other parts still run."""
         try:
             yield
         except Exception:
@@ -89,17 +89,17 @@ class Benchmark(harness.Report):
             self.failed = True
 
     def relay(self, command: Sequence[str], limit: float, scenario: str = "") -> None:
-        """Pass on another program's figures, as a part."""
+        """Run another program as a part, and report its figures as this benchmark's."""
         with self.part(" ".join(command)):
             for row in figures_of(command, limit):
                 value = math.nan if row["value"] is None else row["value"]
                 name = scenario or row["scenario"]
                 self.add(name, row["subject"], row["measure"], value, row["unit"])
 
-    def race(
-        self, scenario: str, size: int, rivals: Mapping[str, harness.Rival], rounds: int = 3
+    def add_throughputs(
+        self, scenario: str, size: int, subjects: Mapping[str, harness.TimedWork], rounds: int = 3
     ) -> None:
-        """Report how fast each rival moves `size` bytes, as a part."""
+        """As a part, time each subject and report how fast it moves `size` bytes."""
         with self.part(scenario):
-            for name, seconds in harness.race(rivals, rounds).items():
+            for name, seconds in harness.median_seconds(subjects, rounds).items():
                 self.add(scenario, name, "throughput", size / seconds / 1e9, "GB/s")

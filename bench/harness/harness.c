@@ -4,8 +4,10 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
+#include "core/util.h"
 #include "tenshm.h"
 #include "tools/common/proc.h"
 
@@ -24,23 +26,18 @@ _Noreturn void bench_failed(const char *what, bool in_tenshm)
     _exit(1);
 }
 
-static double read_clock(clockid_t clock)
-{
-    struct timespec time;
-    BENCH_REQUIRE(clock_gettime(clock, &time) == 0);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
-double bench_now(void)
-{
-    return read_clock(CLOCK_MONOTONIC);
-}
-
 void bench_sleep(double seconds)
 {
     struct timespec left = {(time_t)seconds, (long)(fmod(seconds, 1) * 1e9)};
     while (nanosleep(&left, &left) < 0 && errno == EINTR)
         continue;
+}
+
+void *bench_shared_memory(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    BENCH_REQUIRE(memory != MAP_FAILED);
+    return memory;
 }
 
 static int compare_doubles(const void *a, const void *b)
@@ -105,7 +102,9 @@ double bench_cpu_seconds(pid_t pid)
     clockid_t clock;
     errno = clock_getcpuclockid(pid, &clock);
     BENCH_REQUIRE(errno == 0);
-    return read_clock(clock);
+    struct timespec time;
+    BENCH_REQUIRE(clock_gettime(clock, &time) == 0);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
 bool bench_maps(pid_t pid, const char *text)
@@ -148,6 +147,9 @@ void bench_report(const char *scenario, const char *subject, const char *measure
         print_json(scenario, subject, measure, value, unit);
     else
         printf(ROW_FORMAT, scenario, subject, measure, figure, unit);
-    /* Forked children must not inherit it, and a run that is cut short keeps what it measured. */
+    /*
+     * Flush at once, so that forked children do not inherit buffered output, and a run that is cut
+     * short keeps what it has measured.
+     */
     fflush(stdout);
 }

@@ -1,4 +1,4 @@
-/* What the benchmarks share: a clock, percentiles, a process's costs, and the report. */
+/* What the benchmarks in C share: checks, percentiles, a process's costs, and the report. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,15 +12,15 @@
 #define BENCH_REQUIRE(condition) ((condition) ? (void)0 : bench_failed(#condition, false))
 _Noreturn void bench_failed(const char *what, bool in_tenshm);
 
-/* CLOCK_MONOTONIC, in seconds. */
-double bench_now(void);
-
 void bench_sleep(double seconds);
+
+/* Map zeroed memory that forked children share. Release it with munmap(). */
+void *bench_shared_memory(size_t size);
 
 /* The value that `fraction` of `values` do not exceed: 0.5 is the median. Sorts them. */
 double bench_percentile(double *values, size_t count, double fraction);
 
-/* For more times than are worth keeping: counts them to within 2%. All zeros is empty. */
+/* Counts durations to within 2%, when there are too many to keep. All zeros is empty. */
 struct bench_histogram {
     uint64_t counts[1152];
 };

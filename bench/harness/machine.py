@@ -37,8 +37,8 @@ def describe() -> str:
     )
 
 
-def room() -> int:
-    """The bytes that a case may take, within the machine's memory and the container's."""
+def memory_budget() -> int:
+    """The bytes that a case may take, given the machine's free memory and the container's limit."""
     lines = Path("/proc/meminfo").read_text().splitlines()
     free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
     limit = Path("/sys/fs/cgroup/memory.max")
@@ -48,17 +48,17 @@ def room() -> int:
 
 
 def query_gpu(field: str) -> float:
-    """The sum of a figure of nvidia-smi's, in MiB."""
+    """Ask nvidia-smi for `field`, and give the sum of its values, in MiB."""
     query = ["nvidia-smi", "--id=0", f"--query-{field}", "--format=csv,noheader,nounits"]
     return sum(map(float, subprocess.check_output(query).split()))
 
 
 def gpu_mib() -> float:
-    """In use by all processes."""
+    """The GPU memory that all processes are using."""
     return query_gpu("gpu=memory.used")
 
 
-def family() -> list[int]:
+def process_tree() -> list[int]:
     """This process, and all that it has started."""
     children = collections.defaultdict(list)
     for status in Path("/proc").glob("[0-9]*/stat"):
@@ -72,6 +72,6 @@ def family() -> list[int]:
 
 
 def host_mib() -> float:
-    """The family's PSS."""
+    """The PSS of this process and all of its descendants."""
     with ThreadPoolExecutor() as threads:
-        return sum(threads.map(harness.pss, family())) / harness.MIB
+        return sum(threads.map(harness.pss, process_tree())) / harness.MIB

@@ -6,6 +6,9 @@
 #include <string.h>
 
 #include "harness.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
 
 struct perceptron_shape perceptron_parse_shape(char *text)
 {
@@ -26,7 +29,7 @@ float perceptron_random(uint64_t *state)
     return (float)(*state >> 40) * 0x1p-24F;
 }
 
-/* Uniform within 1 / sqrt(inputs), as torch.nn.Linear starts. */
+/* Add an array that is uniform within 1 / sqrt(inputs), as torch.nn.Linear initialises it. */
 static void add_array(struct perceptron *model, const char *kind, struct tenshm_array array,
                       uint64_t inputs, uint64_t *seed)
 {
@@ -67,8 +70,8 @@ static double dot(const float *weights, const double *values, uint64_t count)
     double sums[4] = {0};
     uint64_t i = 0;
     for (; i + 4 <= count; i += 4)
-        for (unsigned lane = 0; lane < 4; lane++)
-            sums[lane] += weights[i + lane] * values[i + lane];
+        for (unsigned part = 0; part < 4; part++)
+            sums[part] += weights[i + part] * values[i + part];
     for (; i < count; i++)
         sums[0] += weights[i] * values[i];
     return sums[0] + sums[1] + sums[2] + sums[3];
@@ -88,7 +91,7 @@ void perceptron_apply(const struct perceptron *model, double *values)
 }
 
 int perceptron_serve(const struct perceptron *model, struct tenshm_dense_options *options,
-                     struct crew *crew, struct perceptron_weights *out)
+                     struct workers *workers, struct perceptron_weights *out)
 {
     struct tenshm_device_info info;
     CLI_TRY(cli_choose_device(&options->device));
@@ -101,7 +104,7 @@ int perceptron_serve(const struct perceptron *model, struct tenshm_dense_options
 
     struct tenshm_engine engine;
     CLI_TRY(tenshm_dense_engine(out->served, options, &engine));
-    return crew_serve(crew, &engine, false);
+    return workers_serve(workers, &engine, false);
 }
 
 void perceptron_close(struct perceptron_weights *weights)

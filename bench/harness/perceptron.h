@@ -10,7 +10,7 @@ struct perceptron_shape {
     uint64_t widths[PERCEPTRON_MAX_LAYERS + 1]; /* The input's, then each layer's output's. */
 };
 
-/* From "784,512,10", the value of --shape. Exits for a bad one. */
+/* Parse the value of --shape, such as "784,512,10". Exits if it is bad. */
 struct perceptron_shape perceptron_parse_shape(char *text);
 
 /* A state_dict. It must not move, as the arrays point at the names. */
@@ -27,18 +27,21 @@ float perceptron_random(uint64_t *state);
 void perceptron_make(struct perceptron *model, const struct perceptron_shape *shape, uint64_t seed);
 void perceptron_free(struct perceptron *model);
 
-/* `values` has room for the widest layer. It brings one row's input and takes its output. */
+/*
+ * Run one row through the model, replacing the input in `values` with the output. `values` must be
+ * large enough for the widest layer.
+ */
 void perceptron_apply(const struct perceptron *model, double *values);
 
-/* A trainer's handle to some weights, and their server's. */
+/* Two handles to the same weights: the one that publishes them, and the one that is served. */
 struct perceptron_weights {
     struct tenshm_weights *published, *served;
     int device; /* Where they are: the server's device, if that can share its memory. */
 };
 
-/* Make `model` version 1 of new weights on the device, and have the crew serve every version. */
+/* Make `model` version 1 of new weights on the device, and serve every version to `workers`. */
 int perceptron_serve(const struct perceptron *model, struct tenshm_dense_options *options,
-                     struct crew *crew, struct perceptron_weights *out);
+                     struct workers *workers, struct perceptron_weights *out);
 
-/* Call it once the crew is closed. */
+/* Call it after workers_close(). */
 void perceptron_close(struct perceptron_weights *weights);

@@ -23,7 +23,7 @@ def random_state(widths: Sequence[int]) -> State:
 
 
 def as_function(state: State) -> Callable[[Any], Any]:
-    """It computes in float64 if its input is float64."""
+    """The model as a NumPy function, which computes in float64 if its input is float64."""
     arrays = list(state.values())
     layers = [(weight.T, bias) for weight, bias in zip(arrays[::2], arrays[1::2], strict=True)]
 
@@ -37,7 +37,7 @@ def as_function(state: State) -> Callable[[Any], Any]:
 
 
 def sequential(widths: Sequence[int]) -> Any:
-    from torch import nn  # Only now, so that workers forked before this never pay for it.
+    from torch import nn  # Imported late, so that workers forked earlier never pay for it.
 
     pairs = itertools.pairwise(widths)
     layers = [part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU(inplace=True))]

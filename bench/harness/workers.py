@@ -8,12 +8,14 @@ from typing import Any
 FORK = multiprocessing.get_context("fork")
 
 
-class Crew:
+class Workers:
+    """Each worker runs the generator `work(rank)`, as far as its next yield at each step()."""
+
     def __init__(self, count: int, work: Callable[[int], Any], context: Any = FORK) -> None:
         self._pipes, self.processes = [], []
         for rank in range(count):
             near, far = context.Pipe()
-            process = context.Process(target=_follow, args=(work, rank, far), daemon=True)
+            process = context.Process(target=_run_generator, args=(work, rank, far), daemon=True)
             process.start()
             far.close()
             self._pipes.append(near)
@@ -31,14 +33,14 @@ class Crew:
         meanwhile()
         return [pipe.recv() for pipe in self._pipes[:count]]
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for process in self.processes:
             process.kill()
         for process in self.processes:
             process.join()
 
 
-def _follow(work: Callable[[int], Any], rank: int, pipe: Any) -> None:
+def _run_generator(work: Callable[[int], Any], rank: int, pipe: Any) -> None:
     steps = work(rank)
     while True:
         pipe.send(steps.send(pipe.recv()))

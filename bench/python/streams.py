@@ -152,10 +152,13 @@ def run(trials: Trials) -> None:
     if installed("zmq"):
         subjects["pyzmq"] = pyzmq
     for name, payload in PAYLOADS.items():
-        field = {**subjects, "Manager queue": manager_queue} if payload.size < 100 else subjects
+        compared = {**subjects, "Manager queue": manager_queue} if payload.size < 100 else subjects
         for count in 1, 16:
             trials.compare(
                 f"{name}, {count} producer{'s' * (count > 1)}",
                 "objects/s",
-                {x: functools.partial(measure, trials, field[x], payload, count) for x in field},
+                {
+                    x: functools.partial(measure, trials, compared[x], payload, count)
+                    for x in compared
+                },
             )

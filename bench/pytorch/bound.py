@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from harness.machine import gpu_mib
-from harness.workers import Crew
+from harness.workers import Workers
 
 import tenshm.torch
 from pytorch import report
@@ -36,15 +36,15 @@ def work(rank: int) -> Generator[Any, Any, None]:
 
 
 def main() -> None:
-    crew = Crew(WORKERS, work)
-    crew.step()
+    workers = Workers(WORKERS, work)
+    workers.step()
     outputs = set()
     for form in "tenshm", "a process each":
         before = gpu_mib()
-        outputs.update(crew.step())
+        outputs.update(workers.step())
         report.add(SCENARIO, form, "GPU memory", gpu_mib() - before, "MiB")
     assert len(outputs) == 1
-    crew.dismiss()
+    workers.close()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import harness
 import timm
 import torch
 from harness.machine import gpu_mib, host_mib
-from harness.workers import Crew
+from harness.workers import Workers
 
 import tenshm.torch
 from pytorch import SECONDS, report
@@ -60,18 +60,18 @@ def work(rank: int) -> Generator[Any, Any, None]:
 
 
 def main() -> None:
-    idle, crew = gpu_mib(), Crew(WORKERS, work)
+    idle, workers = gpu_mib(), Workers(WORKERS, work)
     if sys.argv[1] == "tenshm":
         tenshm.torch.share(MODEL, example=IMAGES[0], name="resnet", device="cuda")
-    forms = crew.step()[0]
+    forms = workers.step()[0]
     for form in forms:
-        counts, logits = zip(*crew.step((form, harness.now() + 0.3)), strict=True)
+        counts, logits = zip(*workers.step((form, harness.now() + 0.3)), strict=True)
         expected = MODEL(IMAGES[-2:])
         torch.testing.assert_close(torch.tensor(logits[-1]), expected[-1], atol=1e-2, rtol=1e-2)
         report.add(SCENARIO, form, "throughput", sum(counts) / SECONDS, "images/s")
     report.add(SCENARIO, forms[0], "GPU memory", gpu_mib() - idle, "MiB")
     report.add(SCENARIO, forms[0], "host PSS", host_mib(), "MiB")
-    crew.dismiss()
+    workers.close()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 import harness
 from harness import fashion
 from harness.machine import gpu_mib, host_mib
-from harness.workers import Crew
+from harness.workers import Workers
 
 import tenshm
 from pytorch import report
@@ -62,7 +62,7 @@ def resident(part: str) -> tuple[Any, Any]:
 
 
 def captured(training: Training, x: Any, y: Any) -> Callable[[Any, Any], Any]:
-    """The step as PyTorch's manual has it captured. The short last batch runs as it is."""
+    """Capture the step in a graph, as PyTorch's manual does. The short last batch runs eagerly."""
     import torch
 
     x, y, side = x[:BATCH].clone(), y[:BATCH].clone(), torch.cuda.Stream()
@@ -100,7 +100,7 @@ def in_own_process(seed: int) -> Generator[Any, Any, None]:
         yield from training.run(epoch)
 
 
-def in_pool(seed: int, data: tenshm.Dataset, news: tenshm.Queue, board: tenshm.Dict) -> None:
+def in_pool(seed: int, data: tenshm.Dataset, results: tenshm.Queue, released: tenshm.Dict) -> None:
     import tenshm.torch
 
     training = Training(seed)
@@ -113,37 +113,39 @@ def in_pool(seed: int, data: tenshm.Dataset, news: tenshm.Queue, board: tenshm.D
             step(x, y)
 
     for stage, result in enumerate(training.run(epoch)):
-        news.put(result)
-        board.wait(stage)
+        results.put(result)
+        released.wait(stage)
 
 
-class PoolCrew:
+class PoolWorkers:
+    """The trainings as threads of one tenshm.Pool, with the interface of harness's Workers."""
+
     def __init__(self, data: tenshm.Dataset) -> None:
         self._pool = tenshm.Pool(1, threads=TRIALS)
-        self._news, self._board = tenshm.Queue.create(), tenshm.Dict.create()
+        self._results, self._released = tenshm.Queue.create(), tenshm.Dict.create()
         self._stage = -1
         for seed in range(TRIALS):
-            arguments = seed, data, self._news, self._board
-            self._pool.apply_async(in_pool, arguments, error_callback=self._news.put)
+            arguments = seed, data, self._results, self._released
+            self._pool.apply_async(in_pool, arguments, error_callback=self._results.put)
 
     def step(self) -> list[Any]:
-        self._board[self._stage] = True
+        self._released[self._stage] = True
         self._stage += 1
         results: list[Any] = []
         while len(results) < TRIALS:
-            results.append(self._news.get())
+            results.append(self._results.get())
             if isinstance(results[-1], BaseException):
                 raise results[-1]
         return results
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._pool.terminate()
 
 
-def measure(crew: Crew | PoolCrew, form: str, idle: float) -> None:
-    crew.step()
+def measure(workers: Workers | PoolWorkers, form: str, idle: float) -> None:
+    workers.step()
     start = harness.now()
-    ends, accuracies = zip(*crew.step(), strict=True)
+    ends, accuracies = zip(*workers.step(), strict=True)
     rate = TRIALS * TIMED_EPOCHS * STEPS / (max(ends) - start)
     report.add(SCENARIO, form, "throughput", rate, "steps/s")
     report.add(SCENARIO, form, "test accuracy", 100 * statistics.mean(accuracies), "%")
@@ -154,14 +156,14 @@ def measure(crew: Crew | PoolCrew, form: str, idle: float) -> None:
 def main() -> None:
     with fashion.load("train") as data, fashion.load("t10k"):
         idle = gpu_mib()
-        crew: Crew | PoolCrew
+        workers: Workers | PoolWorkers
         if sys.argv[1] == "tenshm":
-            measure(crew := PoolCrew(data), "tenshm", idle)
+            measure(workers := PoolWorkers(data), "tenshm", idle)
         else:
-            crew = Crew(TRIALS, in_own_process, multiprocessing.get_context("spawn"))
-            measure(crew, "a process each", idle)
-            measure(crew, "a process and a graph each", idle)
-        crew.dismiss()
+            workers = Workers(TRIALS, in_own_process, multiprocessing.get_context("spawn"))
+            measure(workers, "a process each", idle)
+            measure(workers, "a process and a graph each", idle)
+        workers.close()
 
 
 if __name__ == "__main__":

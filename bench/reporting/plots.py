@@ -71,8 +71,8 @@ def draw(figures: Sequence[Figure], settings: Mapping[str, str], path: Path) -> 
     figures = [figure for figure in figures if figure.value and figure.value > 0]
     titles = [f"{figure.measure} ({figure.unit})" for figure in figures]
     subjects = distinct(figure.subject for figure in figures)
-    looks = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
-    styles = {s: {"color": c, "marker": m} for s, (c, m) in zip(subjects, looks, strict=False)}
+    pairs = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
+    styles = {s: {"color": c, "marker": m} for s, (c, m) in zip(subjects, pairs, strict=False)}
     lines = "x" in settings
     if not lines and len({figure.scenario for figure in figures}) > 1:
         raise ValueError(f"{path.name} has several scenarios, and so needs x=")

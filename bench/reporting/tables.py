@@ -25,7 +25,7 @@ def format_value(value: float | None, digits: int = 3) -> str:
 def _format_cell(figures: Sequence[Figure], with_unit: bool = True) -> str:
     if any(figure.skipped for figure in figures):
         return "would not fit"
-    if not figures or figures[0].measure == "outcome":  # Which is a word, given as its unit.
+    if not figures or figures[0].measure == "outcome":  # An outcome is a word, in `unit`.
         return "".join(figure.unit for figure in figures)
     text = " / ".join(format_value(figure.value) for figure in figures)
     return f"{text} {figures[0].unit}" if with_unit else text

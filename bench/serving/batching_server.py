@@ -35,7 +35,7 @@ def is_large(case: Case) -> bool:
 
 
 class Slots:
-    """Make them before the workers are forked, who find them in `inherited`."""
+    """The shared inputs, outputs and flags. Workers forked later find them in `inherited`."""
 
     inherited: "Slots"
 
@@ -136,7 +136,7 @@ def _on_gpu(job: Job, slots: Slots) -> Compute:
     whole, synchronize = _Graph(model, inputs, outputs), torch.cuda.current_stream().synchronize
 
     def recompute_all(ready: Ranks) -> Ranks:
-        """Which is quicker than picking out the new rows."""
+        """Computing every slot again is quicker than picking out the new rows."""
         whole.graph.replay()
         synchronize()
         return ready
@@ -178,7 +178,7 @@ def _loop(slots: Slots, workers: int, compute: Compute, stopping: list[bool]) ->
 
 
 def _give_up(failure: threading.ExceptHookArgs) -> None:
-    """The workers would wait for a failed server for ever."""
+    """End the program if the server's thread fails, or the workers would wait for ever."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 

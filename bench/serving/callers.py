@@ -11,7 +11,7 @@ import harness
 import numpy as np
 from harness import perceptron
 from harness.perceptron import Floats
-from harness.workers import Crew
+from harness.workers import Workers
 from numpy.random import default_rng
 
 WARM_UP_SECONDS = 0.2
@@ -52,16 +52,16 @@ class Job:
         return perceptron.as_function(self.state)(self.inputs.astype(np.float64))
 
 
-# Sends a worker's request, and gives the answer.
+# A call sends a worker's request, and gives the answer.
 Call = Callable[[], Any]
-# Runs in a worker, given its rank and its request, and gives a call for each subject.
+# This runs in a worker. Given its rank and its request, it gives a call for each subject.
 Connect = Callable[[int, Floats], Mapping[str, Call]]
-# Serves a job for as long as its block lasts.
+# A form is one way to serve a job. It serves until its `with` block ends.
 Form = Callable[[Job], contextlib.AbstractContextManager[Connect]]
 
 
 def time_calls(call: Call, start: float, seconds: float) -> tuple["array[float]", Any]:
-    """The round trips that end within `seconds` after the warm-up, and the last answer's end."""
+    """Give the round trips that end within `seconds` of the warm-up, and the last output rows."""
     count_from, round_trips, now = start + WARM_UP_SECONDS, array("d"), harness.now
     stop_at = count_from + seconds
     time.sleep(max(0, start - now()))
@@ -93,7 +93,7 @@ class _Worker:
         self._calls = {}
 
 
-def _obey(rank: int) -> Generator[Any, Any, None]:
+def _run_commands(rank: int) -> Generator[Any, Any, None]:
     worker, reply = _Worker(rank), None
     while True:
         method, *arguments = yield reply
@@ -108,15 +108,18 @@ def _spin_until(end: float) -> None:
         pass
 
 
-class Crowd(Crew):
-    """Make it before torch is imported. A job with fewer workers leaves the rest asleep."""
+class Callers(Workers):
+    """Workers that call a model. A job that needs fewer of them leaves the rest asleep.
+
+    Create this before torch is imported, so that the forked workers do not inherit it.
+    """
 
     def __init__(self, size: int) -> None:
-        super().__init__(size, _obey)
+        super().__init__(size, _run_commands)
         self.step()
 
-    def _ask(self, job: Job, *order: Any, busy_until: float = 0) -> list[Any]:
-        replies = self.step(order, job.case.workers, functools.partial(_spin_until, busy_until))
+    def _call_in_workers(self, job: Job, *command: Any, busy_until: float = 0) -> list[Any]:
+        replies = self.step(command, job.case.workers, functools.partial(_spin_until, busy_until))
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
@@ -124,16 +127,18 @@ class Crowd(Crew):
 
     @contextlib.contextmanager
     def calling(self, form: Form, job: Job) -> Iterator[list[str]]:
-        """Gives the form's subjects, once every worker has had an answer."""
+        """Serve `job`, and give the names of the form's subjects once every worker is answered."""
         with form(job) as connect:
-            yield self._ask(job, _Worker.connect, job.case, connect)[0]
-            self._ask(job, _Worker.disconnect)
+            yield self._call_in_workers(job, _Worker.connect, job.case, connect)[0]
+            self._call_in_workers(job, _Worker.disconnect)
 
     def time(self, job: Job, subject: str, seconds: float, busy: bool = False) -> list[Any]:
         """Each worker's time_calls(). With `busy`, this process runs Python code meanwhile."""
         start = harness.now() + SECONDS_TO_TELL_A_WORKER * job.case.workers
         end = start + WARM_UP_SECONDS + seconds
-        return self._ask(job, _Worker.time, subject, start, seconds, busy_until=end * busy)
+        return self._call_in_workers(
+            job, _Worker.time, subject, start, seconds, busy_until=end * busy
+        )
 
 
 def summarise(job: Job, timings: list[Any], seconds: float) -> list[tuple[str, float, str]]:

@@ -1,27 +1,32 @@
+/* A worker of dense.c: it sends one request again and again, and times and checks the answers. */
 #include <math.h>
 
+#include "core/util.h"
 #include "dense.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
 
 #define TOLERANCE 1e-4F
 
-struct request {
+struct dense_request {
     struct tenshm_array rows;
     uint64_t first_row;
     bool by_range;
 };
 
-static struct request request_of(const struct crew_worker *worker, uint64_t index)
+static struct dense_request request_of(const struct worker_context *worker, uint64_t index)
 {
     const struct tenshm_array *inputs = tenshm_dataset_array(worker->plan, "inputs");
     uint64_t rows = strtoull(tenshm_dataset_note(worker->plan, NOTE_ROWS), NULL, 10);
     uint64_t width = inputs->shape[1], first_row = index * rows;
-    return (struct request){
+    return (struct dense_request){
         {inputs->name, TENSHM_F32, 2, {rows, width}, (float *)inputs->data + first_row * width},
         first_row,
         *tenshm_dataset_note(worker->plan, NOTE_BY_RANGE) == '1'};
 }
 
-static int call(const struct crew_worker *worker, const struct request *request,
+static int call(const struct worker_context *worker, const struct dense_request *request,
                 struct tenshm_answer *answer)
 {
     if (!request->by_range)
@@ -32,9 +37,9 @@ static int call(const struct crew_worker *worker, const struct request *request,
 }
 
 /* A worker counts as running once it has had an answer. */
-static int call_once(struct crew_worker *worker)
+static int call_once(struct worker_context *worker)
 {
-    struct request request = request_of(worker, (uint64_t)tenshm_pool_rank());
+    struct dense_request request = request_of(worker, (uint64_t)tenshm_pool_rank());
     return call(worker, &request, &(struct tenshm_answer){0});
 }
 
@@ -49,36 +54,38 @@ static bool is_right(const struct tenshm_answer *answer, const float *expected_b
     return right;
 }
 
-static int keep_calling(struct crew_worker *worker, struct crew_job job, struct crew_result *out)
+static int keep_calling(struct worker_context *worker, struct worker_job job,
+                        struct worker_result *out)
 {
     TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
-    CLI_TRY(tenshm_dataset_open(crew_name_of(worker->crew, "expected").text, 0, &dataset));
+    CLI_TRY(tenshm_dataset_open(workers_object_name(worker->name, "expected").text, 0, &dataset));
     const struct tenshm_array *all = tenshm_dataset_array(dataset, "expected");
     const float *expected = (const float *)all->data + job.index * MODELS * all->shape[2];
-    const struct brief *brief = job.brief;
-    struct request request = request_of(worker, job.index);
-    struct tally *tally = worker->state;
-    *tally = (struct tally){0};
+    const struct dense_job_args *job_args = job.args;
+    struct dense_request request = request_of(worker, job.index);
+    struct call_stats *stats = worker->state;
+    *stats = (struct call_stats){0};
 
     uint64_t version = 0;
-    double sent = bench_now();
+    double sent = cli_now();
     for (bool last = false; !last;) {
         struct tenshm_answer answer;
         CLI_TRY(call(worker, &request, &answer));
-        double answered = bench_now();
-        if (answered >= brief->count_from && (answered < brief->stop_at || brief->calls)) {
-            tally->calls++;
-            bench_histogram_add(&tally->round_trips, answered - sent);
+        double answered = cli_now();
+        if (answered >= job_args->count_from && (answered < job_args->stop_at || job_args->calls)) {
+            stats->calls++;
+            bench_histogram_add(&stats->round_trips, answered - sent);
         }
-        last = answered >= brief->stop_at && tally->calls >= brief->calls;
-        if (last || brief->check_every_answer)
-            tally->wrong += !is_right(&answer, expected);
-        tally->versions += answer.version != version;
+        last = answered >= job_args->stop_at && stats->calls >= job_args->calls;
+        if (last || job_args->check_every_answer)
+            stats->wrong += !is_right(&answer, expected);
+        stats->versions += answer.version != version;
         version = answer.version;
         sent = answered;
     }
-    out->pieces[0] = (struct tenshm_bytes){tally, sizeof(*tally)};
+    out->parts[0] = (struct tenshm_bytes){stats, sizeof(*stats)};
     return 0;
 }
 
-const struct crew_duty evaluate_duty = {sizeof(struct tally), call_once, keep_calling};
+const struct worker_callbacks dense_callbacks = {sizeof(struct call_stats), call_once,
+                                                 keep_calling};

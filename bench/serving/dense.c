@@ -6,7 +6,12 @@
 #include <string.h>
 
 #include "bench/harness/perceptron.h"
+#include "core/util.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
 #include "tools/common/keeper-pid.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 
 enum { KEY_SECONDS = 0x100, KEY_SHAPE, KEY_ROWS, KEY_RANGE, KEY_IDLE, KEY_READS, KEY_LAUNCHED };
 #define WARM_UP_SECONDS 0.2
@@ -20,7 +25,7 @@ static struct {
     bool by_range;
 } settings = {2, 2, 0, 1, 100000, {1, {1000, 1000}}, {TENSHM_AUTO, "relu"}};
 
-static struct crew crew = {100, TENSHM_START_SPAWN, &evaluate_duty};
+static struct workers workers = {100, TENSHM_START_SPAWN, &dense_callbacks};
 static struct perceptron models[MODELS];
 static struct tenshm_dataset *expected, *sources[MODELS];
 static struct perceptron_weights weights;
@@ -37,7 +42,7 @@ static void report(const char *measure, double value, const char *unit)
 static int share_inputs(void)
 {
     struct tenshm_array inputs = {
-        "inputs", TENSHM_F32, 2, {crew.size * settings.rows, settings.shape.widths[0]}};
+        "inputs", TENSHM_F32, 2, {workers.count * settings.rows, settings.shape.widths[0]}};
     uint64_t bytes = tenshm_array_bytes(&inputs), seed = MODELS;
     TSM_AUTO_FREE float *values = inputs.data = malloc(bytes);
     if (!values)
@@ -48,16 +53,16 @@ static int share_inputs(void)
     snprintf(rows, sizeof(rows), "%u", (unsigned)settings.rows);
     struct tenshm_note notes[] = {{NOTE_ROWS, rows},
                                   {NOTE_BY_RANGE, settings.by_range ? "1" : "0"}};
-    return crew_share_plan(&crew, &inputs, 1, notes, TSM_COUNT(notes));
+    return workers_share_plan(&workers, &inputs, 1, notes, TSM_COUNT(notes));
 }
 
 static int start(void)
 {
-    CLI_TRY(crew_start(&crew));
+    CLI_TRY(workers_start(&workers));
     CLI_TRY(share_inputs());
     perceptron_make(&models[0], &settings.shape, 0);
-    CLI_TRY(perceptron_serve(&models[0], &settings.dense, &crew, &weights));
-    report("start", bench_now() - settings.launched_at, "s");
+    CLI_TRY(perceptron_serve(&models[0], &settings.dense, &workers, &weights));
+    report("start", cli_now() - settings.launched_at, "s");
     return 0;
 }
 
@@ -65,15 +70,15 @@ static int share_expected_outputs(void)
 {
     uint64_t inputs = settings.shape.widths[0];
     uint64_t outputs = settings.shape.widths[settings.shape.layers];
-    struct tenshm_array array = {"expected", TENSHM_F32, 3, {crew.size, MODELS, outputs}};
-    CLI_TRY(tenshm_dataset_declare(crew_name_of(crew.name, "expected").text, &array, 1, NULL,
-                                   &expected));
-    const float *from = tenshm_dataset_array(crew.plan, "inputs")->data;
+    struct tenshm_array array = {"expected", TENSHM_F32, 3, {workers.count, MODELS, outputs}};
+    CLI_TRY(tenshm_dataset_declare(workers_object_name(workers.name, "expected").text, &array, 1,
+                                   NULL, &expected));
+    const float *from = tenshm_dataset_array(workers.plan, "inputs")->data;
     float *to = tenshm_dataset_array(expected, "expected")->data;
     for (unsigned model = 0; model < (settings.reads ? MODELS : 1); model++) {
         if (model > 0)
             perceptron_make(&models[model], &settings.shape, model);
-        for (uint64_t job = 0; job < crew.size; job++) {
+        for (uint64_t job = 0; job < workers.count; job++) {
             double values[PERCEPTRON_MAX_WIDTH];
             CLI_TRY(tenshm_convert(values, TENSHM_F64, from + job * settings.rows * inputs,
                                    TENSHM_F32, inputs, 1));
@@ -87,34 +92,34 @@ static int share_expected_outputs(void)
 
 /* ---- Serving ------------------------------------------------------------------------------- */
 
-/* Of the server, the workers, their supervisor and the keeper. */
+/* The CPU time so far of the server, the workers, their supervisor and the keeper together. */
 static double cpu_seconds(pid_t keeper)
 {
-    double sum = bench_cpu_seconds(keeper) + bench_cpu_seconds(crew.supervisor);
-    for (unsigned rank = 0; rank < crew.size; rank++)
-        sum += bench_cpu_seconds(crew.members[rank].pid);
+    double sum = bench_cpu_seconds(keeper) + bench_cpu_seconds(workers.supervisor);
+    for (unsigned rank = 0; rank < workers.count; rank++)
+        sum += bench_cpu_seconds(workers.by_rank[rank].pid);
     return sum + bench_cpu_seconds(getpid());
 }
 
-static int add_tally(void *context, uint64_t index, const void *result, size_t size)
+static int add_stats(void *context, uint64_t index, const void *result, size_t size)
 {
     (void)index, (void)size;
-    struct tally *total = context;
-    const struct tally *tally = result;
-    total->calls += tally->calls;
-    total->wrong += tally->wrong;
-    total->versions = tsm_max(total->versions, tally->versions);
-    bench_histogram_merge(&total->round_trips, &tally->round_trips);
+    struct call_stats *total = context;
+    const struct call_stats *stats = result;
+    total->calls += stats->calls;
+    total->wrong += stats->wrong;
+    total->versions = tsm_max(total->versions, stats->versions);
+    bench_histogram_merge(&total->round_trips, &stats->round_trips);
     return 0;
 }
 
-static int run_workers(struct brief brief, struct tally *total)
+static int run_workers(struct dense_job_args job_args, struct call_stats *total)
 {
-    return crew_run(&crew, crew.size, (struct tenshm_bytes){&brief, sizeof(brief)}, add_tally,
-                    total);
+    return workers_run(&workers, workers.count, (struct tenshm_bytes){&job_args, sizeof(job_args)},
+                       add_stats, total);
 }
 
-static int check_answers(const struct tally *total)
+static int check_answers(const struct call_stats *total)
 {
     return total->wrong ? cli_fail(EIO, "%s answers were wrong", cli_grouped(total->wrong).text)
                         : 0;
@@ -122,10 +127,10 @@ static int check_answers(const struct tally *total)
 
 static int measure_serving(pid_t keeper)
 {
-    struct tally total = {0};
-    double cpu = cpu_seconds(keeper), started = bench_now(), from = started + WARM_UP_SECONDS;
-    CLI_TRY(run_workers((struct brief){from, from + settings.seconds}, &total));
-    double cores = (cpu_seconds(keeper) - cpu) / (bench_now() - started);
+    struct call_stats total = {0};
+    double cpu = cpu_seconds(keeper), started = cli_now(), from = started + WARM_UP_SECONDS;
+    CLI_TRY(run_workers((struct dense_job_args){from, from + settings.seconds}, &total));
+    double cores = (cpu_seconds(keeper) - cpu) / (cli_now() - started);
 
     report("throughput", (double)(total.calls * settings.rows) / settings.seconds, "rows/s");
     report("round trip p50", 1e6 * bench_histogram_percentile(&total.round_trips, 0.5), "us");
@@ -136,15 +141,15 @@ static int measure_serving(pid_t keeper)
 
 static int measure_memory(void)
 {
-    uint64_t pss = 0, heavy = 0, on_gpu;
-    for (unsigned rank = 0; rank < crew.size; rank++) {
-        pid_t pid = crew.members[rank].pid;
+    uint64_t pss = 0, with_libraries = 0, on_gpu;
+    for (unsigned rank = 0; rank < workers.count; rank++) {
+        pid_t pid = workers.by_rank[rank].pid;
         pss += bench_pss(pid);
-        heavy += bench_maps(pid, "libcuda") || bench_maps(pid, "blas");
+        with_libraries += bench_maps(pid, "libcuda") || bench_maps(pid, "blas");
     }
-    report("worker PSS", (double)pss / crew.size / TSM_MIB, "MiB");
+    report("worker PSS", (double)pss / workers.count / TSM_MIB, "MiB");
     report("parent PSS", (double)bench_pss(getpid()) / TSM_MIB, "MiB");
-    report("map CUDA or BLAS", (double)heavy, "workers");
+    report("map CUDA or BLAS", (double)with_libraries, "workers");
     if (settings.dense.device == TENSHM_HOST)
         return 0;
     CLI_TRY(tenshm_device_memory_used(settings.dense.device, &on_gpu));
@@ -155,14 +160,14 @@ static int measure_memory(void)
 static void measure_idling(pid_t keeper)
 {
     bench_sleep(SETTLE_SECONDS);
-    double cpu = cpu_seconds(keeper), started = bench_now();
+    double cpu = cpu_seconds(keeper), started = cli_now();
     bench_sleep(settings.idle_seconds);
-    report("idle CPU", 100 * (cpu_seconds(keeper) - cpu) / (bench_now() - started), "% of a core");
+    report("idle CPU", 100 * (cpu_seconds(keeper) - cpu) / (cli_now() - started), "% of a core");
 }
 
 /* ---- Publishing ---------------------------------------------------------------------------- */
 
-/* Each model where the weights are, as a trainer would have it. */
+/* Copy each model to the device that the weights are on, where a trainer would have it. */
 static int place_sources(void)
 {
     struct tenshm_dataset_options options = {.device = weights.device};
@@ -193,14 +198,14 @@ static int measure_reads_under_publishing(void)
 {
     atomic_bool stop = false;
     pthread_t publisher;
-    struct tally total = {0};
-    struct brief brief = {.calls = 1 + (settings.reads - 1) / crew.size,
-                          .check_every_answer = true};
+    struct call_stats total = {0};
+    struct dense_job_args job_args = {.calls = 1 + (settings.reads - 1) / workers.count,
+                                      .check_every_answer = true};
     CLI_TRY(place_sources());
     BENCH_REQUIRE((errno = pthread_create(&publisher, NULL, keep_publishing, &stop)) == 0);
-    double started = bench_now();
-    int result = run_workers(brief, &total);
-    double seconds = bench_now() - started;
+    double started = cli_now();
+    int result = run_workers(job_args, &total);
+    double seconds = cli_now() - started;
     atomic_store_explicit(&stop, true, memory_order_relaxed);
     pthread_join(publisher, NULL);
     CLI_TRY(result);
@@ -229,7 +234,7 @@ static int run(void)
 
 static void close_all(void)
 {
-    crew_close(&crew);
+    workers_close(&workers);
     perceptron_close(&weights);
     tenshm_dataset_close(expected);
     for (unsigned i = 0; i < MODELS; i++) {
@@ -242,7 +247,7 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
 {
     (void)state;
     if (key == 'n')
-        crew.size = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
+        workers.count = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
     else if (key == KEY_SECONDS)
         settings.seconds = cli_parse_number("--seconds", value);
     else if (key == KEY_SHAPE)
@@ -285,17 +290,18 @@ int main(int argc, char **argv)
     static const struct argp argp = {options, parse_option, NULL,
                                      "Time many workers that call one server.\vExample:\n"
                                      "  bench/serving/dense --quick -n 16 --shape 784,512,512,10"};
-    crew_work_if_spawned(argc, argv, &evaluate_duty);
-    settings.launched_at = bench_now();
+    worker_main_if_spawned(argc, argv, &dense_callbacks);
+    settings.launched_at = cli_now();
     bool json = cli_parse(&argp, argc, argv, NULL, 0, 0).json;
     if (settings.seconds <= 0)
         cli_misuse("--seconds must be above 0");
 
-    /* A namespace of its own has a keeper of its own, whose start and CPU time then count. */
+    /* A new namespace needs a new keeper, so the keeper's start and CPU time are measured too. */
     char space[32];
     snprintf(space, sizeof(space), "evaluate-%d", getpid());
     setenv("TENSHM_NAMESPACE", space, 1);
-    snprintf(scenario, sizeof(scenario), "%u worker%s", crew.size, crew.size == 1 ? "" : "s");
+    snprintf(scenario, sizeof(scenario), "%u worker%s", workers.count,
+             workers.count == 1 ? "" : "s");
     bench_begin("evaluate", json);
     int result = run();
     close_all();

@@ -4,8 +4,9 @@
 #include "bench/harness/harness.h"
 #include "tools/common/workers.h"
 
-#define NOTE_ROWS "rows"         /* The plan's notes: the rows in a request, */
-#define NOTE_BY_RANGE "by range" /* and "1" if the server is to read them from the plan. */
+/* The plan has these notes. */
+#define NOTE_ROWS "rows"         /* How many rows a request has. */
+#define NOTE_BY_RANGE "by range" /* "1" if a request is a range of the plan's rows, not a copy. */
 
 /*
  * Version v of the weights is model (v - 1) % MODELS. The plan has "inputs", with a request's rows
@@ -13,15 +14,18 @@
  */
 enum { MODELS = 5 };
 
-struct brief {
-    double count_from, stop_at; /* A job calls until it is time to stop, */
-    uint64_t calls;             /* and until it has counted this many. */
-    bool check_every_answer;    /* Otherwise it checks its last. */
+struct dense_job_args {
+    /* Calls are counted from `count_from` until `stop_at`, by cli_now(). */
+    double count_from, stop_at;
+    /* If this is not 0, a job goes on until it has counted this many. */
+    uint64_t calls;
+    bool check_every_answer; /* Otherwise a job checks only its last answer. */
 };
 
-struct tally {
+/* A job's result. `versions` is how many versions of the weights answered it. */
+struct call_stats {
     uint64_t calls, wrong, versions;
     struct bench_histogram round_trips;
 };
 
-extern const struct crew_duty evaluate_duty;
+extern const struct worker_callbacks dense_callbacks;

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import harness
 import torch
 
-CEILING_FLOATS = 1 << 23
+BATCH_FLOATS = 1 << 23
 
 
 def steps_per_second(step: Callable[[], None]) -> float:
@@ -22,8 +22,8 @@ def steps_per_second(step: Callable[[], None]) -> float:
 
 
 def products_alone(widths: tuple[int, ...]) -> float:
-    """On rows that are already on the device."""
-    rows = CEILING_FLOATS // max(widths)
+    """The rows a second of the matrix products alone, on rows that are already on the GPU."""
+    rows = BATCH_FLOATS // max(widths)
     weights = [torch.randn(b, a, device="cuda") / a**0.5 for a, b in itertools.pairwise(widths)]
     inputs = torch.randn(rows, widths[0], device="cuda")
 
@@ -36,8 +36,8 @@ def products_alone(widths: tuple[int, ...]) -> float:
 
 
 def copies_alone(widths: tuple[int, ...]) -> float:
-    """In both directions at once."""
-    rows = CEILING_FLOATS // max(widths[0], widths[-1])
+    """The rows a second of copying inputs to the GPU and outputs from it, both at once."""
+    rows = BATCH_FLOATS // max(widths[0], widths[-1])
     inputs = torch.randn(rows, widths[0]).pin_memory()
     outputs = torch.randn(rows, widths[-1]).pin_memory()
     copies = [(inputs.cuda(), inputs), (outputs, outputs.cuda())]

@@ -18,12 +18,12 @@ from serving.callers import TOLERANCE, Call, Connect, Job
 from tenshm import Client, SharedModel
 
 NAME = "model"
-PATIENCE_SECONDS = 20
+TIMEOUT_SECONDS = 20
 MOST_DATASET_BYTES = GIB
 
 
 def _connect(subject: str, opener: Callable[..., Any], _: int, request: Floats) -> dict[str, Call]:
-    return {subject: partial(opener(NAME, PATIENCE_SECONDS), request)}
+    return {subject: partial(opener(NAME, TIMEOUT_SECONDS), request)}
 
 
 def _publish(job: Job) -> tenshm.Weights:
@@ -87,7 +87,7 @@ def eval_rate(job: Job, rows_wanted: float) -> float:
         data.publish()
         command = [TENSHM, "eval", weights.name, data.name, "--labels=y", f"--device={job.device}"]
         options = ["--json", f"--workers={case.workers}", f"--batch={case.rows}"]
-        result = json.loads(subprocess.check_output([*command, *options], timeout=PATIENCE_SECONDS))
+        result = json.loads(subprocess.check_output([*command, *options], timeout=TIMEOUT_SECONDS))
     losses = np.log(np.exp(job.outputs).sum(1)) - job.outputs.max(1)
     np.testing.assert_allclose(result["loss"], losses.mean(), rtol=0, atol=TOLERANCE)
     return float(result["rows_per_second"])

@@ -1,4 +1,4 @@
-"""Serving other crowds, rows and networks through each interface, beside a Python server."""
+"""Serving other numbers of workers, rows and networks through each interface, beside a peer."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ import harness
 from harness.benchmark import Benchmark, figures_of
 
 from serving import batching_server, ours
-from serving.callers import Case, Crowd, Form, Job, summarise, time_calls
+from serving.callers import Callers, Case, Form, Job, summarise, time_calls
 
 CPU_CASES = (
     Case(1, 1, (1000, 1000)),
@@ -39,8 +39,8 @@ LIMIT_SECONDS = 30
 class Trial:
     """Every subject on one case."""
 
-    def __init__(self, benchmark: Benchmark, crowd: Crowd, case: Case) -> None:
-        self._benchmark, self._crowd, self._case = benchmark, crowd, case
+    def __init__(self, benchmark: Benchmark, callers: Callers, case: Case) -> None:
+        self._benchmark, self._callers, self._case = benchmark, callers, case
         self._job = Job(case, benchmark.device)
         self._seconds: float = benchmark.options.seconds or (0.3 if benchmark.on_gpu else 0.8)
         self._add = partial(benchmark.add, str(case))
@@ -63,24 +63,24 @@ class Trial:
         self._add("tenshm eval", "throughput", rate, "rows/s")
 
     def _time_form(self, form: Form) -> None:
-        with self._crowd.calling(form, self._job) as subjects:
-            timings = {x: self._crowd.time(self._job, x, self._seconds) for x in subjects}
+        with self._callers.calling(form, self._job) as subjects:
+            timings = {x: self._callers.time(self._job, x, self._seconds) for x in subjects}
         for subject, timing in timings.items():
             for figure in summarise(self._job, timing, self._seconds):
                 self._add(subject, *figure)
 
     def _time_without_server(self) -> None:
-        """Which is open to a lone worker."""
+        """A lone worker needs no server, so time the model in its own process too."""
         call = partial(ours.through_torch(self._job), self._case.request(0))
         timing = time_calls(call, harness.now(), self._seconds)
         for figure in summarise(self._job, [timing], self._seconds):
             self._add("PyTorch, no server", *figure)
 
-    def _time_ceilings(self) -> None:
+    def _time_hardware_limits(self) -> None:
         from serving import hardware_limits  # It imports torch.
 
         limits = {"limit: copies": hardware_limits.copies_alone(self._case.widths)}
-        if self._case.rows > 1:  # For lone rows, a product that is made for batches is no limit.
+        if self._case.rows > 1:  # The speed of large products is no limit on single rows.
             limits["limit: products"] = hardware_limits.products_alone(self._case.widths)
         for subject, rate in limits.items():
             self._add(subject, "throughput", rate, "rows/s")
@@ -91,7 +91,7 @@ class Trial:
         steps: list[Callable[[], None]] = [self._time_c]
         if batching_server.is_large(self._case):
             steps += [partial(self._time_c, "--by-range")]
-            steps += [self._time_ceilings] * self._benchmark.on_gpu
+            steps += [self._time_hardware_limits] * self._benchmark.on_gpu
         steps += [self._time_command, *(partial(self._time_form, form) for form in FORMS)]
         steps += [self._time_without_server] * (self._case.workers == 1)
         for step in steps:
@@ -109,10 +109,10 @@ def main() -> int:
         parser.error(f"the cases are: {', '.join(map(str, cases))}")
 
     batching_server.Slots(chosen)
-    crowd = Crowd(max(case.workers for case in chosen))
+    callers = Callers(max(case.workers for case in chosen))
     for case in chosen:
-        Trial(benchmark, crowd, case).run()
-    crowd.dismiss()
+        Trial(benchmark, callers, case).run()
+    callers.close()
     return benchmark.failed
 
 

@@ -63,15 +63,15 @@ def launch(command: list[str], ranks: str) -> Callable[[], None]:
 
 
 def measure_command(benchmark: Benchmark) -> None:
-    """Until every copy of a program that prints a newline has ended."""
+    """Time `tenshm run` and xargs, until every copy of `echo` has ended."""
     for workers, rounds in (1, 15), (100, 5), (1000, 3):
         ranks = "".join(f"{rank}\n" for rank in range(workers))
         commands = {
             "tenshm run": [TENSHM, "run", f"--workers={workers}", "--", "echo"],
             "xargs": ["xargs", "--max-procs=0", "--replace", "echo"],
         }
-        rivals = {subject: partial(launch, x, ranks) for subject, x in commands.items()}
-        for subject, seconds in harness.race(rivals, rounds).items():
+        subjects = {subject: partial(launch, x, ranks) for subject, x in commands.items()}
+        for subject, seconds in harness.median_seconds(subjects, rounds).items():
             benchmark.add(f"{workers} x echo", subject, "time", 1e3 * seconds, "ms")
 
 
@@ -83,14 +83,14 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=1, help="for those three")
     benchmark = Benchmark("starting", parser)
 
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each import of NumPy starts a thread a core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Otherwise importing NumPy starts a thread a core.
     cases = choose_cases(benchmark)
     if cases is CPU_CASES:
         with benchmark.part("tenshm run"):
             measure_command(benchmark)
     for language, workers, data in cases:
         for command in leaders(language, data):
-            options = [f"--workers={workers}", data, f"--room={machine.room()}"]
+            options = [f"--workers={workers}", data, f"--room={machine.memory_budget()}"]
             benchmark.relay([*command, *options], LIMIT_SECONDS)
     return benchmark.failed
 

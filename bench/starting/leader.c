@@ -3,20 +3,24 @@
 
 #include <math.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "bench/harness/perceptron.h"
+#include "core/util.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
 
-enum { KEY_MEGABYTES = 0x100, KEY_STRINGS, KEY_GPU, KEY_ROOM };
-/* Above what a context with cuBLAS takes, on either side. */
+enum { KEY_MEGABYTES = 0x100, KEY_STRINGS, KEY_GPU, KEY_MEMORY_BUDGET };
+/* An upper estimate of what a context with cuBLAS takes, both in RAM and on the GPU. */
 #define CONTEXT_BYTES (800 * TSM_MIB)
 /* A hundred contexts take long to come and go, and the Evaluate benchmark has measured them. */
 enum { MOST_CONTEXTS = 32 };
 
-static const struct way data_ways[] = {
+static const struct start_method data_methods[] = {
     {"fork, inherited", TENSHM_START_FORK, INHERITED},
     {"fork, inherited huge", TENSHM_START_FORK, INHERITED, true},
     {"fork, attached", TENSHM_START_FORK, ATTACHED},
@@ -26,7 +30,7 @@ static const struct way data_ways[] = {
     {"fork server, attached", TENSHM_START_FORK_SERVER, ATTACHED},
 };
 
-static const struct way gpu_ways[] = {
+static const struct start_method gpu_methods[] = {
     {"spawn, a context each", TENSHM_START_SPAWN, OWN_CONTEXT},
     {"spawn, served", TENSHM_START_SPAWN, SERVED},
     {"fork, served", TENSHM_START_FORK, SERVED},
@@ -36,8 +40,8 @@ static struct {
     unsigned workers;
     struct data_shape shape;
     bool gpu;
-    uint64_t room; /* Bytes of RAM that a case may take. */
-} settings = {1, {.bytes = 400000000}, .room = UINT64_MAX};
+    uint64_t memory_budget; /* Bytes of RAM that a case may take. */
+} settings = {1, {.bytes = 400000000}, .memory_budget = UINT64_MAX};
 
 static char scenario[64];
 
@@ -46,8 +50,8 @@ static char scenario[64];
 /* Strings have 16 to 47 letters. */
 static uint64_t text_bytes(uint64_t strings)
 {
-    uint64_t whole = strings / 32, rest = strings % 32;
-    return strings * 16 + whole * (31 * 32 / 2) + rest * (rest - 1) / 2;
+    uint64_t cycles = strings / 32, rest = strings % 32;
+    return strings * 16 + cycles * (31 * 32 / 2) + rest * (rest - 1) / 2;
 }
 
 static void fill(const struct tenshm_array *data)
@@ -65,7 +69,7 @@ static void hold_in_memory(struct trial *trial)
 {
     uint64_t size = data_block_size(trial->shape);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS;
-    if (trial->way->access == COPIED) {
+    if (trial->method->access == COPIED) {
         /* Like a file in the page cache, which each worker reads. */
         trial->data_file = memfd_create("data", 0);
         BENCH_REQUIRE(ftruncate(trial->data_file, (off_t)size) == 0);
@@ -73,7 +77,7 @@ static void hold_in_memory(struct trial *trial)
     }
     void *block = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, trial->data_file, 0);
     BENCH_REQUIRE(block != MAP_FAILED);
-    madvise(block, size, trial->way->huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    madvise(block, size, trial->method->huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     trial->data = data_view(trial->shape, block);
     fill(&trial->data);
 }
@@ -93,22 +97,23 @@ static int hold_in_dataset(struct trial *trial)
     return tenshm_dataset_publish(dataset);
 }
 
-static void skip(const struct way *way, uint64_t needed)
+static void skip(const struct start_method *method, uint64_t needed)
 {
-    bench_report(scenario, way->name, "skipped", (double)needed / 1e9, "GB would not fit");
+    bench_report(scenario, method->name, "skipped", (double)needed / 1e9, "GB would not fit");
 }
 
-static void run_on_data(const struct way *way)
+static void run_on_data(const struct start_method *method)
 {
-    struct trial trial = {scenario, way, settings.workers, settings.shape, .data_file = -1};
-    uint64_t needed = data_block_size(trial.shape) * (1 + (way->access == COPIED) * trial.workers);
-    int result = needed > settings.room ? -ENOSPC : 0;
-    if (result == 0 && way->access == ATTACHED)
+    struct trial trial = {scenario, method, settings.workers, settings.shape, .data_file = -1};
+    uint64_t needed =
+        data_block_size(trial.shape) * (1 + (method->access == COPIED) * trial.workers);
+    int result = needed > settings.memory_budget ? -ENOSPC : 0;
+    if (result == 0 && method->access == ATTACHED)
         result = hold_in_dataset(&trial);
     else if (result == 0)
         hold_in_memory(&trial);
     if (result == -ENOSPC) {
-        skip(way, needed);
+        skip(method, needed);
         return;
     }
     BENCH_OK(result);
@@ -117,14 +122,15 @@ static void run_on_data(const struct way *way)
 
 /* ---- The GPU ------------------------------------------------------------------------------- */
 
-/* In a new process, which leaves the caller able to fork children that use CUDA. */
-static bool succeeds_apart(void (*body)(const struct way *way), const struct way *way)
+/* Run `body` in a child. CUDA then never starts here, so later children can still use it. */
+static bool succeeds_in_child(void (*body)(const struct start_method *method),
+                              const struct start_method *method)
 {
     pid_t child = fork();
     BENCH_REQUIRE(child >= 0);
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        body(way);
+        body(method);
         _exit(0);
     }
     int status;
@@ -141,59 +147,60 @@ static void publish_model(void)
     perceptron_free(&model);
 }
 
-static void require_room_for_contexts(const struct way *way)
+static void require_memory_for_contexts(const struct start_method *method)
 {
-    (void)way;
+    (void)method;
     struct tenshm_device_info info;
     BENCH_OK(tenshm_device_inspect(TENSHM_CUDA(0), &info));
-    _exit(settings.workers * CONTEXT_BYTES > tsm_min(info.total_bytes, settings.room));
+    _exit(settings.workers * CONTEXT_BYTES > tsm_min(info.total_bytes, settings.memory_budget));
 }
 
-static void run_on_gpu(const struct way *way)
+static void run_on_gpu(const struct start_method *method)
 {
-    if (way->access == OWN_CONTEXT && settings.workers > MOST_CONTEXTS)
+    if (method->access == OWN_CONTEXT && settings.workers > MOST_CONTEXTS)
         return;
-    if (way->access == OWN_CONTEXT && !succeeds_apart(require_room_for_contexts, way)) {
-        skip(way, settings.workers * CONTEXT_BYTES);
+    if (method->access == OWN_CONTEXT && !succeeds_in_child(require_memory_for_contexts, method)) {
+        skip(method, settings.workers * CONTEXT_BYTES);
         return;
     }
     publish_model();
-    trial_run(&(struct trial){scenario, way, settings.workers});
+    trial_run(&(struct trial){scenario, method, settings.workers});
 }
 
-static void try_in_child(const struct way *way)
+static void try_in_child(const struct start_method *method)
 {
     const char *server = MODEL_NAME;
     struct tenshm_client *client;
     uint64_t output;
-    bool works = (way->access == SERVED || model_serve(NULL, &server) == 0) &&
+    bool works = (method->access == SERVED || model_serve(NULL, &server) == 0) &&
                  tenshm_client_open(server, 0, &client) == 0 && model_call(client, &output) == 0;
-    bench_report("C, forked after CUDA", way->name, "outcome", NAN, works ? "works" : "fails");
+    bench_report("C, forked after CUDA", method->name, "outcome", NAN, works ? "works" : "fails");
 }
 
-static void fork_after_cuda(const struct way *unused)
+static void fork_after_cuda(const struct start_method *unused)
 {
     (void)unused;
     const char *name;
     publish_model();
     BENCH_OK(model_serve(MODEL_NAME, &name));
+    BENCH_REQUIRE(succeeds_in_child(
+        try_in_child, &(struct start_method){"its own context", .access = OWN_CONTEXT}));
     BENCH_REQUIRE(
-        succeeds_apart(try_in_child, &(struct way){"its own context", .access = OWN_CONTEXT}));
-    BENCH_REQUIRE(succeeds_apart(try_in_child, &(struct way){"served", .access = SERVED}));
+        succeeds_in_child(try_in_child, &(struct start_method){"served", .access = SERVED}));
 }
 
 /* ---- The program --------------------------------------------------------------------------- */
 
-/* PROGRAM --worker BOARD RANK, where the rank of a fork server is "server". */
+/* PROGRAM --worker FD RANK. FD holds the shared state, and a fork server's RANK is "server". */
 static _Noreturn void work(char **argv)
 {
-    struct board *board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED,
-                               (int)strtol(argv[2], NULL, 10), 0);
-    BENCH_REQUIRE(board != MAP_FAILED);
+    struct shared_state *shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED,
+                                       (int)strtol(argv[2], NULL, 10), 0);
+    BENCH_REQUIRE(shared != MAP_FAILED);
     unsigned rank = (unsigned)strtoul(argv[3], NULL, 10);
     if (strcmp(argv[3], "server") == 0)
         BENCH_OK(tenshm_pool_supervise(NULL, &rank));
-    startup_work(board, rank, NULL);
+    starting_worker_main(shared, rank, NULL);
 }
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
@@ -206,8 +213,8 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
     } else if (key == KEY_STRINGS) {
         settings.shape.records = cli_parse_count("--strings", value, 1, UINT32_MAX);
         settings.shape.bytes = text_bytes(settings.shape.records);
-    } else if (key == KEY_ROOM) {
-        settings.room = cli_parse_count("--room", value, 0, UINT64_MAX);
+    } else if (key == KEY_MEMORY_BUDGET) {
+        settings.memory_budget = cli_parse_count("--room", value, 0, UINT64_MAX);
     } else if (key == KEY_GPU) {
         settings.gpu = true;
     } else {
@@ -234,7 +241,7 @@ int main(int argc, char **argv)
         {"megabytes", KEY_MEGABYTES, "N", 0, "They read an array of this size (default 400)"},
         {"strings", KEY_STRINGS, "N", 0, "They read this many strings instead"},
         {"gpu", KEY_GPU, NULL, 0, "They run Linear(1000, 1000) on the GPU instead"},
-        {"room", KEY_ROOM, "BYTES", 0, "Skip what needs more RAM than this"},
+        {"room", KEY_MEMORY_BUDGET, "BYTES", 0, "Skip what needs more RAM than this"},
         CLI_OPTION_JSON,
         {0},
     };
@@ -250,13 +257,15 @@ int main(int argc, char **argv)
     name_scenario();
     bench_begin("starting", json);
 
-    /* Each way has a leader of its own, which holds the data in that form alone. */
-    bool whole = true;
-    for (size_t i = 0; !settings.gpu && i < TSM_COUNT(data_ways); i++)
-        whole &= succeeds_apart(run_on_data, &data_ways[i]) && tenshm_collect(NULL, NULL) == 0;
-    for (size_t i = 0; settings.gpu && i < TSM_COUNT(gpu_ways); i++)
-        whole &= succeeds_apart(run_on_gpu, &gpu_ways[i]) && tenshm_collect(NULL, NULL) == 0;
+    /* Each method runs in a process of its own, which holds the data in that form alone. */
+    bool all_succeeded = true;
+    for (size_t i = 0; !settings.gpu && i < TSM_COUNT(data_methods); i++)
+        all_succeeded &=
+            succeeds_in_child(run_on_data, &data_methods[i]) && tenshm_collect(NULL, NULL) == 0;
+    for (size_t i = 0; settings.gpu && i < TSM_COUNT(gpu_methods); i++)
+        all_succeeded &=
+            succeeds_in_child(run_on_gpu, &gpu_methods[i]) && tenshm_collect(NULL, NULL) == 0;
     if (settings.gpu && settings.workers == 1)
-        whole &= succeeds_apart(fork_after_cuda, NULL);
-    return !whole;
+        all_succeeded &= succeeds_in_child(fork_after_cuda, NULL);
+    return !all_succeeded;
 }

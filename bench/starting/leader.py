@@ -28,7 +28,7 @@ GPU_WAYS = ("spawn, a context each", "spawn, served", "fork, served")
 WIDTH = 1000
 FIRST_WORDS, FIRST_STRINGS = 1 << 17, 4096
 MOST_BYTES_READ = 16_000_000_000
-MAX_ROUNDS, ROUNDS_SECONDS, CALL_SECONDS, PATIENCE_SECONDS = 15, 0.3, 0.3, 120
+MAX_ROUNDS, ROUNDS_SECONDS, CALL_SECONDS, TIMEOUT_SECONDS = 15, 0.3, 0.3, 120
 # Upper estimates, to tell what would fit.
 STRING_BYTES, INTERPRETER_BYTES, CONTEXT_BYTES = 100, 30 << 20, 1 << 30
 
@@ -66,7 +66,7 @@ def first_checksum(data: Any) -> int:
 
 def open_model(access: str) -> Any:
     if access == "served":
-        return tenshm().SharedModel.open("model", PATIENCE_SECONDS)
+        return tenshm().SharedModel.open("model", TIMEOUT_SECONDS)
     return in_own_context()
 
 
@@ -150,15 +150,15 @@ class Trial:
             self.data = np.arange(self.options.megabytes * 10**6 // 8)
         if self.access == "attached":
             self.data = tenshm().Dataset.create("data", {"data": self.data})["data"]
-            checksum(self.data, len(self.data))  # Or one worker's view would count as private.
+            checksum(self.data, len(self.data))  # Pages that only one process touched look private.
         if self.method == "fork server":
             self.context.set_forkserver_preload(["starting.leader", "tenshm"])
-            self.run_alone(os.getpid)
+            self.run_in_child(os.getpid)
 
-    def run_alone(self, function: Callable[..., object], *arguments: object) -> None:
+    def run_in_child(self, function: Callable[..., object], *arguments: object) -> None:
         process = self.context.Process(target=function, args=arguments)
         process.start()
-        process.join(PATIENCE_SECONDS)
+        process.join(TIMEOUT_SECONDS)
         if process.exitcode != 0:
             process.kill()
             sys.exit(f"{function.__name__}{arguments[:1]} failed, or did not end")
@@ -172,7 +172,7 @@ class Trial:
             worker.start()
             far.close()
             self.workers.append((worker, near))
-        if self.access == "served":  # Only now, so that forked workers have no torch.
+        if self.access == "served":  # The server starts last, so forked workers have no torch.
             self.server = importlib.import_module("tenshm.torch").share(
                 make_model(), ROW, name="model"
             )
@@ -226,7 +226,7 @@ class Trial:
         self.end_workers()
         if self.options.way == "fork, served":
             for access in "a context each", "served":
-                self.run_alone(try_model, access, self.report)
+                self.run_in_child(try_model, access, self.report)
 
 
 def main() -> None:
@@ -239,7 +239,7 @@ def main() -> None:
     trial = Trial(parser.parse_args())
     try:
         if not trial.fits():
-            raise OSError(errno.ENOSPC, "no room")
+            raise OSError(errno.ENOSPC, "not enough memory")
         trial.hold_data()
     except OSError as error:
         if error.errno != errno.ENOSPC:

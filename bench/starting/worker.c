@@ -1,9 +1,13 @@
+/* A worker of the fork-versus-spawn benchmark: it gets its data or its model, and then uses it. */
 #include <string.h>
 #include <sys/mman.h>
 
+#include "core/util.h"
 #include "leader.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
 
-enum { FIRST_BYTES = 1 << 20, FIRST_STRINGS = 4096, PATIENCE_SECONDS = 120 };
+enum { FIRST_BYTES = 1 << 20, FIRST_STRINGS = 4096, TIMEOUT_SECONDS = 120 };
 #define CALL_SECONDS 0.3
 
 static uint64_t offsets_size(struct data_shape shape)
@@ -74,24 +78,24 @@ int model_call(struct tenshm_client *client, uint64_t *first_output)
     static float row[MODEL_WIDTH] = {1};
     struct tenshm_array input = {"x", TENSHM_F32, 2, {1, MODEL_WIDTH}, row};
     struct tenshm_answer answer;
-    CLI_TRY(tenshm_client_call(client, &input, 1, PATIENCE_SECONDS, &answer));
+    CLI_TRY(tenshm_client_call(client, &input, 1, TIMEOUT_SECONDS, &answer));
     *first_output = 0;
     memcpy(first_output, answer.arrays[0].data, sizeof(float));
     return 0;
 }
 
-static struct tenshm_array copy_data(const struct board *board)
+static struct tenshm_array copy_data(const struct shared_state *shared)
 {
-    uint64_t size = data_block_size(board->shape);
+    uint64_t size = data_block_size(shared->shape);
     char *block = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     BENCH_REQUIRE(block != MAP_FAILED);
     madvise(block, size, MADV_HUGEPAGE);
     for (uint64_t done = 0; done < size;) {
-        ssize_t got = pread(board->data_file, block + done, size - done, (off_t)done);
+        ssize_t got = pread(shared->data_file, block + done, size - done, (off_t)done);
         BENCH_REQUIRE(got > 0);
         done += (uint64_t)got;
     }
-    return data_view(board->shape, block);
+    return data_view(shared->shape, block);
 }
 
 static struct tenshm_array attach_data(void)
@@ -101,53 +105,54 @@ static struct tenshm_array attach_data(void)
     return *tenshm_dataset_array(dataset, DATA_NAME);
 }
 
-static void report_and_wait(const struct board *board, int gate)
+static void report_and_wait(const struct shared_state *shared, int gate)
 {
     char token = 0;
-    BENCH_REQUIRE(write(board->done, &token, 1) == 1);
-    if (read(gate, &token, 1) != 1 || board->units_to_read == 0)
+    BENCH_REQUIRE(write(shared->done, &token, 1) == 1);
+    if (read(gate, &token, 1) != 1 || shared->units_to_read == 0)
         _exit(0);
 }
 
-static void read_data(const struct board *board, struct progress *mine, struct tenshm_array data)
+static void read_data(const struct shared_state *shared, struct worker_progress *mine,
+                      struct tenshm_array data)
 {
-    mine->ready = bench_now();
+    mine->ready = cli_now();
     mine->checksum = data_checksum(&data, data.ragged ? FIRST_STRINGS : FIRST_BYTES);
-    mine->first_result = bench_now();
-    report_and_wait(board, board->go);
-    mine->checksum = data_checksum(&data, board->units_to_read);
-    mine->units = board->units_to_read;
+    mine->first_result = cli_now();
+    report_and_wait(shared, shared->go);
+    mine->checksum = data_checksum(&data, shared->units_to_read);
+    mine->units = shared->units_to_read;
 }
 
-static void call_model(const struct board *board, struct progress *mine)
+static void call_model(const struct shared_state *shared, struct worker_progress *mine)
 {
     const char *server = MODEL_NAME;
     struct tenshm_client *client;
-    if (board->access == OWN_CONTEXT)
+    if (shared->access == OWN_CONTEXT)
         BENCH_OK(model_serve(NULL, &server));
-    BENCH_OK(tenshm_client_open(server, PATIENCE_SECONDS, &client));
-    mine->ready = bench_now();
+    BENCH_OK(tenshm_client_open(server, TIMEOUT_SECONDS, &client));
+    mine->ready = cli_now();
     BENCH_OK(model_call(client, &mine->checksum));
-    mine->first_result = bench_now();
-    report_and_wait(board, board->go);
-    for (double end = bench_now() + CALL_SECONDS; bench_now() < end; mine->units++)
+    mine->first_result = cli_now();
+    report_and_wait(shared, shared->go);
+    for (double end = cli_now() + CALL_SECONDS; cli_now() < end; mine->units++)
         BENCH_OK(model_call(client, &mine->checksum));
 }
 
-_Noreturn void startup_work(struct board *board, unsigned rank,
-                            const struct tenshm_array *inherited)
+_Noreturn void starting_worker_main(struct shared_state *shared, unsigned rank,
+                                    const struct tenshm_array *inherited)
 {
-    struct progress *mine = &board->workers[rank];
+    struct worker_progress *mine = &shared->workers[rank];
     mine->pid = getpid();
-    if (board->access == INHERITED)
-        read_data(board, mine, *inherited);
-    else if (board->access == COPIED)
-        read_data(board, mine, copy_data(board));
-    else if (board->access == ATTACHED)
-        read_data(board, mine, attach_data());
+    if (shared->access == INHERITED)
+        read_data(shared, mine, *inherited);
+    else if (shared->access == COPIED)
+        read_data(shared, mine, copy_data(shared));
+    else if (shared->access == ATTACHED)
+        read_data(shared, mine, attach_data());
     else
-        call_model(board, mine);
-    mine->finished = bench_now();
-    report_and_wait(board, board->leave);
+        call_model(shared, mine);
+    mine->finished = cli_now();
+    report_and_wait(shared, shared->leave);
     _exit(0);
 }

@@ -34,7 +34,7 @@ CPU_SWEEPS = (
 
 
 def measure_memory(benchmark: Benchmark) -> None:
-    """Of the command, while no other process has the libraries or the GPU."""
+    """Measure the command's memory, while no other process has the libraries or the GPU."""
     sweep, on_gpu = Sweep(10, 512, 64), benchmark.on_gpu
     before = machine.gpu_mib() if on_gpu else 0
     with ours.running(ours.command_for(sweep, benchmark.device, 100)) as (pid, lines):

@@ -37,7 +37,7 @@ def require_learning(loss: float) -> None:
         raise AssertionError(f"a trial has learnt nothing: its loss is {loss}")
 
 
-class Enough(Exception):
+class TimingDone(Exception):
     """Ends a sweep that has been timed, with its steps a second."""
 
 
@@ -55,7 +55,7 @@ class Stopwatch:
         seconds, steps = now() - self._first[0], metrics["step"] - self._first[1]
         if seconds > self._seconds and steps >= LEAST_STEPS:
             require_learning(metrics["loss"])
-            raise Enough(self._trials * steps / seconds)
+            raise TimingDone(self._trials * steps / seconds)
 
 
 def in_python(sweep: Sweep, device: str, seconds: float) -> float:
@@ -63,8 +63,8 @@ def in_python(sweep: Sweep, device: str, seconds: float) -> float:
     options |= {"input_scale": 1 / 255, "epochs": 10**6, "device": device}
     try:
         tenshm.train(sweep.dataset, on_metrics=Stopwatch(sweep, seconds).note, **options)
-    except Enough as enough:
-        return float(enough.args[0])
+    except TimingDone as done:
+        return float(done.args[0])
     raise AssertionError("the sweep ended early")
 
 
@@ -83,8 +83,8 @@ def _time_program(command: Sequence[str], stopwatch: Stopwatch) -> float:
         with running(command) as (_, lines):
             for metrics in lines:
                 stopwatch.note(metrics)
-    except Enough as enough:
-        return float(enough.args[0])
+    except TimingDone as done:
+        return float(done.args[0])
     raise ChildProcessError(f"{command[0]} ended early")
 
 
@@ -101,6 +101,6 @@ def command_for(sweep: Sweep, device: str, log_every: int) -> list[str]:
 
 
 def by_command(sweep: Sweep, device: str, seconds: float, expected_rate: float) -> float:
-    """It reports five times a second, as the others do unasked."""
+    """The command is told to report five times a second, as the others do by default."""
     log_every = 1 + int(expected_rate / sweep.trials / 5)
     return _time_program(command_for(sweep, device, log_every), Stopwatch(sweep, seconds))

@@ -1,6 +1,10 @@
 /* train DATASET DEVICE WIDTH BATCH RATE...: trains until it is killed, and prints the metrics. */
+#include <stdio.h>
+
 #include "bench/harness/harness.h"
-#include "tools/common/cli.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
 
 enum { FIRST_RATE = 5, MOST_TRIALS = 1000 };
 

@@ -61,8 +61,8 @@ class Trial:
             step(next(turns))
             return lambda: None
 
-        rivals = {name: partial(take, x, itertools.cycle((1, 0))) for name, x in steps.items()}
-        for measure, seconds in harness.race(rivals, rounds).items():
+        subjects = {name: partial(take, x, itertools.cycle((1, 0))) for name, x in steps.items()}
+        for measure, seconds in harness.median_seconds(subjects, rounds).items():
             self._benchmark.add(self._scenario, subject, measure, 1e3 * seconds, "ms")
 
     def _require_last(self, seen: State) -> None:

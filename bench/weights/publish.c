@@ -3,10 +3,15 @@
 
 #include "bench/harness/harness.h"
 #include "bench/harness/perceptron.h"
+#include "core/util.h"
+#include "tools/common/clock.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
 
 enum { MOST_ROUNDS = 10000 };
 
-/* Where the weights are, as a trainer would have it. */
+/* Copy the model to the device that the weights are on, where a trainer would have it. */
 static const struct tenshm_array *place(const struct perceptron *model, int device)
 {
     struct tenshm_dataset *dataset;
@@ -51,11 +56,11 @@ int main(int argc, char **argv)
     BENCH_OK(tenshm_weights_map(reader, &seen));
 
     for (uint64_t i = 0; i < rounds; i++) {
-        double started = bench_now();
+        double started = cli_now();
         BENCH_OK(tenshm_weights_publish(writer, sources[(i + 1) % 2], models[0].count, NULL));
-        publishes[i] = bench_now() - started;
+        publishes[i] = cli_now() - started;
         BENCH_OK(tenshm_weights_refresh(reader));
-        refreshes[i] = bench_now() - started - publishes[i];
+        refreshes[i] = cli_now() - started - publishes[i];
     }
     require_equal(seen, &models[rounds % 2]);
     bench_begin("weights", true);

@@ -25,8 +25,8 @@ static void assert_finds(const json_t *report, const char *name, const char *sta
         ck_assert(json_is_null(at(check, "fix")));
 }
 
-/* With no GPU, which has a suite of its own. */
-static json_t *examine(int status, const char *before)
+/* Run the doctor, after the shell words `before`. The GPU is hidden: observe-gpu.c tests it. */
+static json_t *run_doctor(int status, const char *before)
 {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     return json_of(status, "%s tenshm doctor --json", before);
@@ -34,7 +34,7 @@ static json_t *examine(int status, const char *before)
 
 START_TEST(a_healthy_machine_passes)
 {
-    json_t *report = examine(0, "");
+    json_t *report = run_doctor(0, "");
     ck_assert(json_is_true(at(report, "ok")));
     assert_finds(report, "kernel", "ok", "OFD locks", NULL);
     assert_finds(report, "keeper", "ok", "was removed", NULL);
@@ -47,7 +47,7 @@ START_TEST(low_limits_are_named)
     prctl(PR_CAPBSET_DROP, CAP_IPC_LOCK);
     ck_assert_int_eq(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){65536, 65536}), 0);
     ck_assert_int_eq(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}), 0);
-    json_t *report = examine(0, "");
+    json_t *report = run_doctor(0, "");
     assert_finds(report, "memlock", "warn", "64.0 KiB", "--ulimit memlock=-1");
     assert_finds(report, "descriptors", "warn", "256 files", "ulimit -n");
 }
@@ -64,14 +64,15 @@ START_TEST(a_call_that_seccomp_bars_is_named)
     struct sock_fprog program = {TSM_COUNT(filter), filter};
     ck_assert_int_eq(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
     ck_assert_int_eq(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
-    assert_finds(examine(1, ""), "kernel", "fail", "fallocate: Operation not permitted", "seccomp");
+    assert_finds(run_doctor(1, ""), "kernel", "fail", "fallocate: Operation not permitted",
+                 "seccomp");
 }
 END_TEST
 
 START_TEST(dockers_default_shm_is_a_warning)
 {
     ck_assert(use_private_shm(64));
-    assert_finds(examine(0, ""), "shm", "warn", "free of 64.0 MiB", "--shm-size");
+    assert_finds(run_doctor(0, ""), "shm", "warn", "free of 64.0 MiB", "--shm-size");
     ASSERT_EVENTUALLY(strcmp(process_run("ls -A /dev/shm").out, "") == 0);
 }
 END_TEST
@@ -79,7 +80,7 @@ END_TEST
 START_TEST(a_full_shm_is_a_failure)
 {
     ck_assert(use_private_shm(1));
-    json_t *report = examine(1, "");
+    json_t *report = run_doctor(1, "");
     assert_finds(report, "shm", "fail", "bytes of /dev/shm", "--shm-size");
     assert_finds(report, "keeper", "skip", "needs the shm check", NULL);
 }
@@ -99,7 +100,7 @@ START_TEST(remove_ipc_is_loginds_answer)
     ck_assert(mkdir("/run/systemd", 0755) == 0 && mkdir("/run/systemd/system", 0755) == 0);
     int script = open("/run/busctl", O_WRONLY | O_CREAT, 0755);
     ck_assert(dprintf(script, "#!/bin/sh\n%s\n", answer[0]) > 0 && close(script) == 0);
-    json_t *report = examine(0, "unshare --map-user=54321 env PATH=\"/run:$PATH\"");
+    json_t *report = run_doctor(0, "unshare --map-user=54321 env PATH=\"/run:$PATH\"");
     assert_finds(report, "remove-ipc", answer[1], answer[2], answer[3]);
 }
 END_TEST

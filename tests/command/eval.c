@@ -10,7 +10,7 @@
 
 enum { CLASSES = 3, FEW_ROWS = 1003, MANY_ROWS = 100000, WORKERS = 4 };
 
-/* The model is the identity, and row i is 2 in column i % 3. Every fifth label is another. */
+/* The model is the identity, and row i is 2 in column i % 3. Every fifth label is wrong. */
 static float identity[CLASSES][CLASSES] = {{1, 0, 0}, {0, 1, 0}, {0, 0, 1}};
 static const struct tenshm_array layer = {"weight", TENSHM_F32, 2, {CLASSES, CLASSES}, identity};
 static uint8_t x[MANY_ROWS][CLASSES];
@@ -70,7 +70,7 @@ static void assert_scores(struct outcome outcome, unsigned rows)
     ck_assert_double_eq_tol(figure(outcome, "loss"), log(exp(2) + 2) - 2.0 * correct / rows, 1e-9);
 }
 
-static const char *const ways[] = {
+static const char *const commands[] = {
     EVAL "--json --labels y",
     EVAL "--json --labels y --input x --workers 1 --batch 5000",
     EVAL "--json --labels y --workers 100 --start spawn",
@@ -81,7 +81,7 @@ static const char *const ways[] = {
 START_TEST(eval_scores_every_row_once)
 {
     share_rows(FEW_ROWS);
-    assert_scores(process_run(ways[_i]), FEW_ROWS);
+    assert_scores(process_run(commands[_i]), FEW_ROWS);
     assert_nothing_is_left();
 }
 END_TEST
@@ -302,7 +302,7 @@ int main(void)
 {
     TCase *tests = test_case("eval");
     tcase_add_checked_fixture(tests, make_model_and_rows, NULL);
-    tcase_add_loop_test(tests, eval_scores_every_row_once, 0, TSM_COUNT(ways));
+    tcase_add_loop_test(tests, eval_scores_every_row_once, 0, TSM_COUNT(commands));
     tcase_add_test(tests, eval_writes_the_outputs_in_order);
     tcase_add_test(tests, eval_counts_nan_as_wrong);
     tcase_add_loop_test(tests, eval_refuses_bad_input_in_one_line, 0, TSM_COUNT(refusals));

@@ -1,4 +1,7 @@
-/* `tenshm mem`, on trees whose memory is known. This program is also each tree. */
+/*
+ * `tenshm mem`, on process trees whose memory is known. Given the name of a role, this program is
+ * the process that is measured.
+ */
 #include <fcntl.h>
 #include <linux/capability.h>
 #include <signal.h>
@@ -13,7 +16,7 @@ enum { WORKERS = 3, DATA = 96, WRITTEN = 16, FRESH = 8 }; /* Sizes are in MiB. *
 /* Under the name of a CUDA library, this program's variables are that library's. */
 static char variables[40 * TSM_MIB];
 
-/* ---- Scenes -------------------------------------------------------------------------------- */
+/* ---- The processes that are measured ------------------------------------------------------- */
 
 static char *fill(size_t mebibytes, int flags, int fd)
 {
@@ -89,27 +92,27 @@ static void have_peak(void)
     exit(0);
 }
 
-static _Noreturn void play(char **argv)
+static _Noreturn void run_role(char **argv)
 {
-    const char *scene = argv[1];
-    if (strcmp(scene, "parts") == 0)
+    const char *role = argv[1];
+    if (strcmp(role, "parts") == 0)
         map_every_part();
-    else if (strcmp(scene, "parent") == 0)
+    else if (strcmp(role, "parent") == 0)
         start_workers(argv);
-    else if (strcmp(scene, "copy") == 0)
+    else if (strcmp(role, "copy") == 0)
         allocate(DATA);
-    else if (strcmp(scene, "attach") == 0)
+    else if (strcmp(role, "attach") == 0)
         read_dataset();
-    else if (strcmp(scene, "view") == 0)
+    else if (strcmp(role, "view") == 0)
         write_to_view();
-    else if (strcmp(scene, "peak") == 0)
+    else if (strcmp(role, "peak") == 0)
         have_peak();
-    else if (strcmp(scene, "variables") == 0)
+    else if (strcmp(role, "variables") == 0)
         explicit_bzero(variables, sizeof(variables));
-    else if (strcmp(scene, "secret") == 0)
+    else if (strcmp(role, "secret") == 0)
         prctl(PR_SET_DUMPABLE, 0);
-    else if (strcmp(scene, "idle") != 0)
-        prctl(PR_SET_NAME, scene);
+    else if (strcmp(role, "idle") != 0)
+        prctl(PR_SET_NAME, role);
     REQUIRE(write(STDOUT_FILENO, "up\n", 3) == 3);
     for (;;)
         pause();
@@ -117,19 +120,19 @@ static _Noreturn void play(char **argv)
 
 /* ---- Tests --------------------------------------------------------------------------------- */
 
-/* The scene dies with the test. */
-static pid_t stage(const char *scene, unsigned processes)
+/* Start this program in a role, and wait until its processes are up. They die with the test. */
+static pid_t start_role(const char *role, unsigned processes)
 {
     char command[128];
-    snprintf(command, sizeof(command), "tests/command/mem %s", scene);
+    snprintf(command, sizeof(command), "tests/command/mem %s", role);
     struct process process = process_start(command);
     await_output(process.out, "up", processes);
     return process.pid;
 }
 
-static json_t *measure(const char *scene, unsigned processes)
+static json_t *measure(const char *role, unsigned processes)
 {
-    return json_of(0, "tenshm mem --json %d", stage(scene, processes));
+    return json_of(0, "tenshm mem --json %d", start_role(role, processes));
 }
 
 static void create_data(void)
@@ -209,7 +212,7 @@ START_TEST(copies_after_fork_are_told_from_new_memory)
 }
 END_TEST
 
-START_TEST(a_parents_data_is_cleared_when_no_worker_has_it)
+START_TEST(a_parents_data_is_ruled_out_when_no_worker_has_it)
 {
     json_t *report = measure("parent idle", 1 + WORKERS);
     ASSERT_MIB(report, "further_worker.host_bytes", 0);
@@ -217,7 +220,7 @@ START_TEST(a_parents_data_is_cleared_when_no_worker_has_it)
 }
 END_TEST
 
-START_TEST(private_copies_of_data_are_blamed)
+START_TEST(private_copies_of_data_are_reported)
 {
     json_t *report = measure("parent copy", 1 + WORKERS);
     ASSERT_MIB(report, "further_worker.host_bytes", DATA);
@@ -281,7 +284,7 @@ END_TEST
 START_TEST(odd_names_neither_confuse_it_nor_steer_the_terminal)
 {
     char command[64];
-    pid_t pid = stage("'\033[2J) Z 1 \xff\n'", 1);
+    pid_t pid = start_role("'\033[2J) Z 1 \xff\n'", 1);
     snprintf(command, sizeof(command), "tenshm mem --each %d", pid);
     char *text = process_run(command).out;
     ASSERT_CONTAINS(text, "\\x1b[2J) Z 1 \\xff\\n");
@@ -290,7 +293,7 @@ START_TEST(odd_names_neither_confuse_it_nor_steer_the_terminal)
 }
 END_TEST
 
-START_TEST(what_cannot_be_read_is_admitted)
+START_TEST(what_cannot_be_read_is_reported)
 {
     /* Without this capability, even root cannot look into a process that is not dumpable. */
     prctl(PR_CAPBSET_DROP, CAP_SYS_PTRACE), prctl(PR_CAPBSET_DROP, CAP_SYS_ADMIN);
@@ -304,7 +307,7 @@ END_TEST
 
 START_TEST(with_no_operand_it_shows_the_users_processes)
 {
-    stage("a-name-to-find", 1);
+    start_role("a-name-to-find", 1);
     ck_assert(entry_with(at(json_of(0, "tenshm mem --json"), "processes"), "command",
                          "tests/command/mem a-name-to-find"));
 }
@@ -323,15 +326,15 @@ END_TEST
 int main(int argc, char **argv)
 {
     if (argc > 1)
-        play(argv);
+        run_role(argv);
     TCase *tests = test_case("mem");
     tcase_add_test(tests, each_kind_of_mapping_is_its_own_part);
     tcase_add_test(tests, a_librarys_variables_are_not_heap);
     tcase_add_test(tests, totals_agree_with_the_kernels);
     tcase_add_test(tests, a_mapping_that_is_listed_again_counts_once);
     tcase_add_test(tests, copies_after_fork_are_told_from_new_memory);
-    tcase_add_test(tests, a_parents_data_is_cleared_when_no_worker_has_it);
-    tcase_add_test(tests, private_copies_of_data_are_blamed);
+    tcase_add_test(tests, a_parents_data_is_ruled_out_when_no_worker_has_it);
+    tcase_add_test(tests, private_copies_of_data_are_reported);
     tcase_add_test(tests, a_shared_dataset_is_counted_once);
     tcase_add_test(tests, writes_to_a_private_view_are_the_writers);
     tcase_add_test(tests, a_command_is_shown_at_its_peak);
@@ -339,7 +342,7 @@ int main(int argc, char **argv)
     tcase_add_test(tests, a_failed_command_is_still_reported);
     tcase_add_test(tests, a_signal_is_passed_on_and_the_report_follows);
     tcase_add_test(tests, odd_names_neither_confuse_it_nor_steer_the_terminal);
-    tcase_add_test(tests, what_cannot_be_read_is_admitted);
+    tcase_add_test(tests, what_cannot_be_read_is_reported);
     tcase_add_test(tests, with_no_operand_it_shows_the_users_processes);
     tcase_add_test(tests, bad_operands_are_refused);
     return run_case(tests);

@@ -41,7 +41,7 @@ START_TEST(gpu_memory_agrees_with_nvidia_smi)
 }
 END_TEST
 
-START_TEST(contexts_and_eager_loading_are_blamed)
+START_TEST(contexts_and_eager_loading_are_reported)
 {
     json_t *report = json_of(0, "env CUDA_MODULE_LOADING=EAGER tenshm mem --json -- "
                                 "tenshm run -n 2 tests/command/observe-gpu work");
@@ -70,7 +70,7 @@ int main(int argc, char **argv)
     TCase *tests = test_case("observe-gpu");
     tcase_add_test(tests, doctor_shares_device_memory_between_two_processes);
     tcase_add_test(tests, gpu_memory_agrees_with_nvidia_smi);
-    tcase_add_test(tests, contexts_and_eager_loading_are_blamed);
+    tcase_add_test(tests, contexts_and_eager_loading_are_reported);
     tcase_add_test(tests, children_forked_after_cuda_have_no_context);
     return run_case(tests);
 }

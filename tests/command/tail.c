@@ -1,3 +1,4 @@
+/* `tenshm tail`. */
 #include <signal.h>
 
 #include "tests/support/command.h"

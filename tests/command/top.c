@@ -34,10 +34,10 @@ START_TEST(holders_are_each_listed_once_until_they_die)
     struct tenshm_dataset *first = create_number("data", 1, 0), *second;
     ASSERT_OK(tenshm_dataset_open("data", 0, &second));
     struct gate gate = gate_new();
-    pid_t heir = child_start(idle, &gate), holder;
+    pid_t child = child_start(idle, &gate), holder;
     gate_wait(&gate);
     ck_assert_uint_eq(holders_of_only_object(&holder), 2);
-    child_kill(heir);
+    child_kill(child);
     ck_assert_uint_eq(holders_of_only_object(&holder), 1);
     ck_assert_int_eq(holder, getpid());
     tenshm_dataset_close(first);
@@ -49,13 +49,13 @@ START_TEST(an_open_file_is_no_hold)
     struct tenshm_object object;
     struct tenshm_dataset *dataset = create_number("data", 1, 0);
     struct gate gate = gate_new();
-    pid_t heir = child_start(idle, &gate), holder;
+    pid_t child = child_start(idle, &gate), holder;
     gate_wait(&gate);
     tenshm_dataset_close(dataset);
     ASSERT_OK(tenshm_inspect("data", &object));
     ck_assert_int_ge(open(object.path, O_RDONLY), 0);
     ck_assert_uint_eq(holders_of_only_object(&holder), 1);
-    ck_assert_int_eq(holder, heir);
+    ck_assert_int_eq(holder, child);
 }
 END_TEST
 

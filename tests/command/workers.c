@@ -4,6 +4,7 @@
 #include <signal.h>
 
 #include "tests/support/support.h"
+#include "tools/common/errors.h"
 
 enum { JOBS = 20000, CHOSEN_JOB = 77 };
 
@@ -17,7 +18,7 @@ static int start_batch(void *context, struct tenshm_batch *batch)
     return tenshm_batch_declare(batch, inputs, count);
 }
 
-static int break_down(void *context, struct tenshm_batch *batch)
+static int fail_batch(void *context, struct tenshm_batch *batch)
 {
     (void)context, (void)batch;
     return cli_fail(EIO, "the engine broke");
@@ -30,17 +31,17 @@ static int count_result(void *context, uint64_t index, const void *result, size_
     return 0;
 }
 
-static int run_crew(struct crew_duty duty)
+static int run_workers(struct worker_callbacks callbacks)
 {
-    duty.state_size = 1;
-    TSM_CLEANUP(crew_close) struct crew crew = {4, TENSHM_START_FORK, &duty};
-    ASSERT_OK(crew_start(&crew));
-    ASSERT_OK(crew_share_plan(&crew, NULL, 0, NULL, 0));
-    CLI_TRY(crew_serve(&crew, &(struct tenshm_engine){NULL, start_batch, break_down}, true));
-    return crew_run(&crew, JOBS, (struct tenshm_bytes){0}, count_result, NULL);
+    callbacks.state_size = 1;
+    TSM_CLEANUP(workers_close) struct workers workers = {4, TENSHM_START_FORK, &callbacks};
+    ASSERT_OK(workers_start(&workers));
+    ASSERT_OK(workers_share_plan(&workers, NULL, 0, NULL, 0));
+    CLI_TRY(workers_serve(&workers, &(struct tenshm_engine){NULL, start_batch, fail_batch}, true));
+    return workers_run(&workers, JOBS, (struct tenshm_bytes){0}, count_result, NULL);
 }
 
-static int crash_rank_2(struct crew_worker *worker)
+static int crash_rank_2(struct worker_context *worker)
 {
     (void)worker;
     return tenshm_pool_rank() == 2 ? raise(SIGKILL) : 0;
@@ -48,12 +49,13 @@ static int crash_rank_2(struct crew_worker *worker)
 
 START_TEST(a_worker_that_cannot_start_fails_the_run)
 {
-    struct crew_duty duty = {.prepare = crash_rank_2};
-    ASSERT_FAILS(run_crew(duty), ECANCELED, "worker 2 keeps dying as it starts");
+    struct worker_callbacks callbacks = {.prepare = crash_rank_2};
+    ASSERT_FAILS(run_workers(callbacks), ECANCELED, "worker 2 keeps dying as it starts");
 }
 END_TEST
 
-static int call_server(struct crew_worker *worker, struct crew_job job, struct crew_result *out)
+static int call_server(struct worker_context *worker, struct worker_job job,
+                       struct worker_result *out)
 {
     (void)out;
     struct tenshm_array row = {"x", TENSHM_U64, 1, {1}, &job.index};
@@ -62,13 +64,14 @@ static int call_server(struct crew_worker *worker, struct crew_job job, struct c
 
 START_TEST(a_failing_server_gives_its_own_reason)
 {
-    ASSERT_FAILS(run_crew((struct crew_duty){.work = call_server}), EIO,
+    ASSERT_FAILS(run_workers((struct worker_callbacks){.work = call_server}), EIO,
                  "the server failed: the engine broke");
     ASSERT_EVENTUALLY(namespace_files() == 0);
 }
 END_TEST
 
-static int die_of_one_job(struct crew_worker *worker, struct crew_job job, struct crew_result *out)
+static int die_of_one_job(struct worker_context *worker, struct worker_job job,
+                          struct worker_result *out)
 {
     (void)worker, (void)out;
     return job.index == CHOSEN_JOB ? raise(SIGKILL) : usleep(1000);
@@ -76,25 +79,30 @@ static int die_of_one_job(struct crew_worker *worker, struct crew_job job, struc
 
 START_TEST(a_job_that_kills_every_worker_fails_the_run)
 {
-    ASSERT_FAILS(run_crew((struct crew_duty){.work = die_of_one_job}), ENOTRECOVERABLE,
+    ASSERT_FAILS(run_workers((struct worker_callbacks){.work = die_of_one_job}), ENOTRECOVERABLE,
                  "3 workers in a row died during job 77");
-    ck_assert_uint_eq(accepted[JOBS - 1], 0); /* It did not wait for the others to fall silent. */
+    /* The run failed at once, without waiting for the other jobs. */
+    ck_assert_uint_eq(accepted[JOBS - 1], 0);
 }
 END_TEST
 
-/* As a job's first taker does if it is killed between sending the result and calling done. */
-static int report_twice(struct crew_worker *worker, struct crew_job job, struct crew_result *out)
+/*
+ * The leader gets each result twice, as it does when a worker is killed between sending a result
+ * and marking its job done.
+ */
+static int report_twice(struct worker_context *worker, struct worker_job job,
+                        struct worker_result *out)
 {
     (void)out;
     static struct tenshm_ring *results;
     if (!results)
-        CLI_TRY(tenshm_ring_open(worker->crew, 0, &results));
+        CLI_TRY(tenshm_ring_open(worker->name, 0, &results));
     return tenshm_ring_put(results, "", 0, job.index + 1, TENSHM_FOREVER);
 }
 
 START_TEST(a_repeated_result_is_dropped)
 {
-    ASSERT_OK(run_crew((struct crew_duty){.work = report_twice}));
+    ASSERT_OK(run_workers((struct worker_callbacks){.work = report_twice}));
     for (unsigned i = 0; i < JOBS; i++)
         ck_assert_uint_eq(accepted[i], 1);
 }
@@ -102,7 +110,7 @@ END_TEST
 
 int main(void)
 {
-    TCase *tests = test_case("crew");
+    TCase *tests = test_case("workers");
     tcase_add_test(tests, a_worker_that_cannot_start_fails_the_run);
     tcase_add_test(tests, a_failing_server_gives_its_own_reason);
     tcase_add_test(tests, a_job_that_kills_every_worker_fails_the_run);

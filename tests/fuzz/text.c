@@ -6,7 +6,7 @@
 #include "core/segment/name.h"
 #include "core/text.h"
 #include "targets.h"
-#include "tools/common/cli.h"
+#include "tools/common/output.h"
 #include "tools/mem/mem.h"
 
 void fuzz_name(const char *bytes, size_t size)

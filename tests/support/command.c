@@ -7,21 +7,21 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-enum { WITNESS_FD = 9, PATIENCE_MS = 20000 };
+enum { ALIVE_PIPE_FD = 9, TIMEOUT_MS = 20000 };
 
-struct launch {
+struct command_launch {
     const char *command;
     struct process process;
 };
 
-static void become_command(void *argument)
+static void exec_command(void *argument)
 {
-    const struct launch *launch = argument;
+    const struct command_launch *launch = argument;
     char *script;
     REQUIRE(asprintf(&script, "PATH=$PWD/tools:$PWD:$PATH; exec %s", launch->command) > 0);
     REQUIRE(dup2(launch->process.out, STDOUT_FILENO) >= 0);
     REQUIRE(dup2(launch->process.err, STDERR_FILENO) >= 0);
-    REQUIRE(fcntl(launch->process.witness, F_DUPFD, WITNESS_FD) >= 0);
+    REQUIRE(fcntl(launch->process.alive_pipe, F_DUPFD, ALIVE_PIPE_FD) >= 0);
     REQUIRE(execlp("sh", "sh", "-c", script, NULL) == 0);
 }
 
@@ -34,11 +34,11 @@ static int open_log(void)
 
 struct process process_start(const char *command)
 {
-    struct gate witness = gate_new();
-    struct launch launch = {command, {0, open_log(), open_log(), witness.fds[1]}};
-    launch.process.pid = child_start(become_command, &launch);
-    close(witness.fds[1]);
-    launch.process.witness = witness.fds[0];
+    struct gate alive_pipe = gate_new();
+    struct command_launch launch = {command, {0, open_log(), open_log(), alive_pipe.fds[1]}};
+    launch.process.pid = child_start(exec_command, &launch);
+    close(alive_pipe.fds[1]);
+    launch.process.alive_pipe = alive_pipe.fds[0];
     return launch.process;
 }
 
@@ -55,13 +55,13 @@ struct outcome process_finish(struct process process)
 {
     int status;
     REQUIRE(waitpid(process.pid, &status, 0) == process.pid);
-    ck_assert_msg(poll(&(struct pollfd){process.witness, 0}, 1, PATIENCE_MS) == 1,
+    ck_assert_msg(poll(&(struct pollfd){process.alive_pipe, 0}, 1, TIMEOUT_MS) == 1,
                   "a descendant outlived the command");
     struct outcome outcome = {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status),
                               read_log(process.out), read_log(process.err)};
     close(process.out);
     close(process.err);
-    close(process.witness);
+    close(process.alive_pipe);
     return outcome;
 }
 
@@ -87,7 +87,7 @@ static unsigned count_output(int file, const char *text)
 void await_output(int file, const char *text, unsigned times)
 {
     for (int waited = 0; count_output(file, text) < times; waited++) {
-        ck_assert_msg(waited < PATIENCE_MS, "no '%s' in: %s", text, read_log(file));
+        ck_assert_msg(waited < TIMEOUT_MS, "no '%s' in: %s", text, read_log(file));
         usleep(1000);
     }
 }

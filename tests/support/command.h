@@ -8,7 +8,8 @@
 struct process {
     pid_t pid;
     int out, err; /* Its standard output and error, as files. */
-    int witness;  /* A pipe that it and its descendants hold open. */
+    /* It and its descendants hold this pipe's other end, so it closes when all have ended. */
+    int alive_pipe;
 };
 
 struct outcome {
@@ -16,7 +17,10 @@ struct outcome {
     char *out, *err;
 };
 
-/* Start a shell command, with the build's programs in PATH. The pid is that of its first word. */
+/*
+ * Start a shell command, with the build's programs in PATH. The shell execs the command, so the pid
+ * is the program's own.
+ */
 struct process process_start(const char *command);
 
 /* Wait for it to end, and assert that all of its descendants do too. */
@@ -29,10 +33,13 @@ void process_signal(struct process process, int number);
 /* Wait until it has written `text` to `file`, its `out` or its `err`, `times` times. */
 void await_output(int file, const char *text, unsigned times);
 
-/* A process's children, oldest first. Gives how many. */
+/* List a process's children, oldest first, and give how many there are. */
 size_t children_of(pid_t parent, pid_t *children, size_t capacity);
 
 #define ASSERT_CONTAINS(text, part) ck_assert_msg(strstr(text, part), "no '%s' in: %s", part, text)
 
-/* `command` exits with `status`, and its first line on stderr has `text`; for 1, its only line. */
+/*
+ * Assert that `command` exits with `status`, and that its first line on stderr contains `text`. If
+ * `status` is 1, that must be its only line.
+ */
 void assert_refused(const char *command, int status, const char *text);

@@ -1,43 +1,27 @@
-/* What the verbs on datasets and weights share. */
+/* Describing objects and their arrays, as text on stdout and as JSON. */
 #pragma once
 
-#include "cli.h"
+#include <jansson.h>
 
-/* Turn [ARRAY=]FILE operands into sources, cutting them in place. Release `*out` with free(). */
-int data_parse_sources(char **operands, size_t count, const char *raw, struct tenshm_source **out);
+#include "open-arrays.h"
 
-/* A line of progress on stderr if that is a terminal, until data_progress_end() wipes it. */
-struct tenshm_progress data_progress_start(const char *action);
-void data_progress_end(void);
+/* The bytes of all of the arrays, with the offsets of ragged ones. */
+uint64_t describe_total_bytes(const struct tenshm_dataset *dataset);
 
-/* The arrays of a dataset, or of the current version of weights. All zeros is a closed one. */
-struct data_object {
-    const struct tenshm_dataset *contents;
-    struct tenshm_dataset *dataset;
-    struct tenshm_weights *weights;
-};
+/* Print a summary such as "2 arrays, 45 MiB on cpu". */
+void describe_print_summary(const struct tenshm_dataset *dataset);
 
-/* Without `with_data` this loads no CUDA, and arrays on a GPU have no data. */
-int data_open(const char *name, bool with_data, struct data_object *object);
-void data_close(struct data_object *object);
+/* Print an array's type, such as "F32 [10, 784]", "text [100]" or "F32 [100, *, 3]". */
+void describe_print_type(const struct tenshm_array *array);
 
-/* The bytes of all of the arrays, offsets included. */
-uint64_t data_bytes(const struct tenshm_dataset *dataset);
-
-/* "2 arrays, 45 MiB on cpu" */
-void data_print_summary(const struct tenshm_dataset *dataset);
-
-/* "F32 [10, 784]", "text [100]" or "F32 [100, *, 3]" */
-void data_print_type(const struct tenshm_array *array);
-
-/* Why an object lives: "kept", "held" or both. */
-const char *data_state(const struct tenshm_object *object);
+/* What keeps an object alive: "kept", "held" or "kept, held". */
+const char *describe_state(const struct tenshm_object *object);
 
 /* What `ls --json` gives for an object. */
-json_t *data_object_json(const struct tenshm_object *object);
+json_t *describe_object_json(const struct tenshm_object *object);
 
-/* What `info --json` gives: the same, and what `opened` holds, unless it is closed. */
-json_t *data_describe_json(const struct tenshm_object *object, const struct data_object *opened);
+/* What `info --json` gives: the same, with the arrays and metadata if `opened` is open. */
+json_t *describe_fully_json(const struct tenshm_object *object, const struct opened_arrays *opened);
 
-/* Print that for the object `name`, which `opened` holds. */
-int data_print_json(const char *name, const struct data_object *opened);
+/* Print describe_fully_json() of the object `name`, which is open as `opened`. */
+int describe_print_json(const char *name, const struct opened_arrays *opened);

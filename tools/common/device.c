@@ -1,6 +1,9 @@
-#include "cli.h"
+#include "device.h"
 
-static int choose(int *device, bool must_share)
+#include "errors.h"
+#include "output.h"
+
+static int resolve_device(int *device, bool must_share)
 {
     struct tenshm_device_info info;
     CLI_TRY(tenshm_device_inspect(*device, &info));
@@ -19,10 +22,10 @@ static int choose(int *device, bool must_share)
 
 int cli_choose_device(int *device)
 {
-    return choose(device, false);
+    return resolve_device(device, false);
 }
 
 int cli_choose_memory(int *device)
 {
-    return choose(device, true);
+    return resolve_device(device, true);
 }

@@ -1,4 +1,7 @@
-/* How tests and benchmarks find a keeper, whose arguments are its name and its namespace. */
+/*
+ * How tests and benchmarks find the keeper's process: its command line is its own name, followed by
+ * its namespace.
+ */
 #pragma once
 
 #include <fcntl.h>
@@ -8,7 +11,7 @@
 
 #include "core/util.h"
 
-/* The keeper of $TENSHM_NAMESPACE, or 0. */
+/* The pid of the keeper of $TENSHM_NAMESPACE, or 0 if none is running. */
 static inline pid_t keeper_pid(void)
 {
     char wanted[128], found[sizeof(wanted)];

@@ -1,5 +1,10 @@
 #include "model-options.h"
 
+#include "device.h"
+#include "errors.h"
+#include "options.h"
+#include "output.h"
+
 enum { KEY_ACTIVATION = 0x200, KEY_OUTPUT_ACTIVATION, KEY_LAYERS, KEY_INPUT_SCALE, KEY_TF32 };
 
 static const struct argp_option option_table[] = {
@@ -63,7 +68,7 @@ const struct argp_child model_options[] = {
     {0},
 };
 
-/* Weights that are on a GPU are best run there, whichever GPU is first. */
+/* If the weights are on a GPU, TENSHM_AUTO means that GPU and not the first one. */
 static int choose_device(struct tenshm_weights *weights, int *device)
 {
     struct tenshm_dataset *mapped;
@@ -76,8 +81,8 @@ static int choose_device(struct tenshm_weights *weights, int *device)
     return 0;
 }
 
-int model_engine(struct tenshm_weights *weights, struct tenshm_dense_options *options,
-                 struct tenshm_engine *out)
+int model_build_engine(struct tenshm_weights *weights, struct tenshm_dense_options *options,
+                       struct tenshm_engine *out)
 {
     CLI_TRY(choose_device(weights, &options->device));
     CLI_TRY(tenshm_device_shrink_context(options->device));

@@ -2,7 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "cli.h"
+#include "core/util.h"
+#include "errors.h"
 
 enum { MAX_USES = 4096 };
 
@@ -17,16 +18,16 @@ static struct {
     int (*cuda_version)(int *version);
 } nvml;
 
-static int check(int code)
+static int to_errno(int code)
 {
     return code == 0 ? 0 : cli_fail(ENODEV, "NVML says: %s", nvml.error_text(code));
 }
 
-static int load(void)
+static int load_nvml(void)
 {
-    /* Version 2 of the process list, as version 3 has had two layouts. */
+    /* This asks for version 2 of the process list, because version 3 has had two layouts. */
     const struct {
-        void **slot;
+        void **function;
         const char *name;
     } calls[] = {
         {(void **)&nvml.init, "nvmlInit_v2"},
@@ -44,11 +45,11 @@ static int load(void)
     if (!library)
         return cli_fail(ENODEV, "NVML (libnvidia-ml.so.1) is not installed");
     for (size_t i = 0; i < TSM_COUNT(calls); i++) {
-        *calls[i].slot = dlsym(library, calls[i].name);
-        if (!*calls[i].slot)
+        *calls[i].function = dlsym(library, calls[i].name);
+        if (!*calls[i].function)
             return cli_fail(ENODEV, "this driver's NVML lacks %s", calls[i].name);
     }
-    CLI_TRY(check(nvml.init()));
+    CLI_TRY(to_errno(nvml.init()));
     loaded = true;
     return 0;
 }
@@ -57,17 +58,17 @@ int nvml_each_use(void (*visit)(void *context, const struct nvml_use *use), void
 {
     static struct nvml_use uses[MAX_USES];
     unsigned devices;
-    CLI_TRY(load());
-    CLI_TRY(check(nvml.count_devices(&devices)));
+    CLI_TRY(load_nvml());
+    CLI_TRY(to_errno(nvml.count_devices(&devices)));
     int result = 0;
     bool some_answered = false;
     for (unsigned index = 0; index < devices; index++) {
         void *device;
         unsigned count = MAX_USES;
-        result = check(nvml.device(index, &device));
+        result = to_errno(nvml.device(index, &device));
         if (result == 0)
-            result = check(nvml.uses(device, &count, uses));
-        if (result < 0) /* A scheduler may bar us from other jobs' GPUs. */
+            result = to_errno(nvml.uses(device, &count, uses));
+        if (result < 0) /* A cluster's scheduler may deny access to the GPUs of other jobs. */
             continue;
         some_answered = true;
         for (unsigned i = 0; i < count; i++)
@@ -78,7 +79,7 @@ int nvml_each_use(void (*visit)(void *context, const struct nvml_use *use), void
 
 int nvml_driver(struct nvml_driver *out)
 {
-    CLI_TRY(load());
-    CLI_TRY(check(nvml.driver_version(out->version, sizeof(out->version))));
-    return check(nvml.cuda_version(&out->cuda_version));
+    CLI_TRY(load_nvml());
+    CLI_TRY(to_errno(nvml.driver_version(out->version, sizeof(out->version))));
+    return to_errno(nvml.cuda_version(&out->cuda_version));
 }

@@ -1,4 +1,6 @@
-/* What the NVIDIA driver's management library knows. It makes no CUDA context, and may be absent.
+/*
+ * Asking NVML, the NVIDIA driver's management library, which processes use GPU memory. It is loaded
+ * on first use and may be absent. It makes no CUDA context.
  */
 #pragma once
 
@@ -18,6 +20,6 @@ int nvml_each_use(void (*visit)(void *context, const struct nvml_use *use), void
 
 struct nvml_driver {
     char version[80];
-    int cuda_version; /* The newest that it runs: 12020 is 12.2. */
+    int cuda_version; /* The newest CUDA that the driver runs: 12020 is 12.2. */
 };
 int nvml_driver(struct nvml_driver *out);

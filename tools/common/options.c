@@ -1,14 +1,18 @@
+#include "options.h"
+
 #include <ctype.h>
 #include <math.h>
 #include <string.h>
 
-#include "cli.h"
+#include "core/util.h"
+#include "errors.h"
+#include "output.h"
 
 enum { MAX_ORDINAL = 1023 };
 
 const struct argp_option cli_json_options[] = {CLI_OPTION_JSON, {0}};
 
-/* Not in argp's `input`, which is the verb's. */
+/* The state of the parse in progress. It cannot go in argp's `input`, which the verb uses. */
 static struct {
     argp_parser_t verb_parser;
     bool json;
@@ -44,7 +48,7 @@ struct cli_operands cli_parse(const struct argp *argp, int argc, char **argv, vo
     if (operands.count < least)
         cli_misuse("expected %s", argp->args_doc);
     if (operands.count > most)
-        cli_misuse("did not expect '%s'", operands.at[most]);
+        cli_misuse("did not expect '%s'", operands.items[most]);
     return operands;
 }
 
@@ -78,15 +82,15 @@ double cli_parse_number(const char *option, const char *text)
     return value;
 }
 
-size_t cli_parse_choice(const char *option, const char *text, const char *const *null_ended)
+size_t cli_parse_choice(const char *option, const char *text, const char *const *names)
 {
     char choices[256] = "";
-    for (size_t i = 0; null_ended[i]; i++) {
-        if (strcmp(text, null_ended[i]) == 0)
+    for (size_t i = 0; names[i]; i++) {
+        if (strcmp(text, names[i]) == 0)
             return i;
         size_t used = strlen(choices);
-        const char *separator = null_ended[i + 1] ? ", " : " or ";
-        snprintf(choices + used, sizeof(choices) - used, "%s%s", i ? separator : "", null_ended[i]);
+        const char *separator = names[i + 1] ? ", " : " or ";
+        snprintf(choices + used, sizeof(choices) - used, "%s%s", i ? separator : "", names[i]);
     }
     cli_misuse("%s takes %s, not '%s'", option, choices, text);
 }
@@ -97,7 +101,7 @@ int cli_parse_device(const char *text)
     if (strncmp(text, prefix, strlen(prefix)) == 0)
         return TENSHM_CUDA(
             (int)cli_parse_count("--device cuda:", text + strlen(prefix), 0, MAX_ORDINAL));
-    /* The last is only for the message: the test above has taken it. */
+    /* "cuda:N" is listed only for the error message, since the branch above has handled it. */
     static const char *const names[] = {"auto", "cpu", "cuda", "cuda:N", NULL};
     static const int devices[TSM_COUNT(names)] = {TENSHM_AUTO, TENSHM_HOST, TENSHM_CUDA(0)};
     return devices[cli_parse_choice("--device", text, names)];

@@ -1,3 +1,5 @@
+#include "output.h"
+
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>
@@ -5,25 +7,26 @@
 #include <wchar.h>
 #include <wctype.h>
 
-#include "cli.h"
+#include "core/util.h"
+#include "errors.h"
 
-struct cli_short cli_size(uint64_t bytes)
+struct cli_string cli_size(uint64_t bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     double value = (double)bytes;
     size_t unit = 0;
     for (; value >= 1023.5; unit++)
         value /= 1024;
-    struct cli_short out;
+    struct cli_string out;
     snprintf(out.text, sizeof(out.text), "%.*f %s", unit > 0 && value < 99.95, value, units[unit]);
     return out;
 }
 
-struct cli_short cli_grouped(uint64_t count)
+struct cli_string cli_grouped(uint64_t count)
 {
     char digits[24];
     int length = snprintf(digits, sizeof(digits), "%" PRIu64, count);
-    struct cli_short out = {{0}};
+    struct cli_string out = {{0}};
     for (int from = 0, to = 0; from < length; from++) {
         if (from > 0 && (length - from) % 3 == 0)
             out.text[to++] = ',';
@@ -32,9 +35,9 @@ struct cli_short cli_grouped(uint64_t count)
     return out;
 }
 
-struct cli_short cli_device_name(int device)
+struct cli_string cli_device_name(int device)
 {
-    struct cli_short out;
+    struct cli_string out;
     if (device > TENSHM_HOST)
         snprintf(out.text, sizeof(out.text), "cuda:%d", TENSHM_CUDA_ORDINAL(device));
     else
@@ -70,7 +73,10 @@ static int put_escape(FILE *stream, unsigned char byte)
     return length;
 }
 
-/* The bytes of the character at `text`, or 0 if it has to be escaped. Adds its columns. */
+/*
+ * Gives the length in bytes of the character at `text`, and adds its width to `*columns`. Gives 0
+ * if the character has to be escaped.
+ */
 static size_t measure_character(const char *text, size_t size, size_t *columns)
 {
     wchar_t character;
@@ -96,7 +102,7 @@ static size_t measure_safe_run(const char *text, size_t size, size_t *columns)
     return at;
 }
 
-/* Gives the columns taken. With no stream it only measures. */
+/* Write `text` with escapes, and give its width in columns. With a NULL stream, only measure. */
 static size_t put_safely(FILE *stream, const char *text, size_t size)
 {
     size_t columns = 0;

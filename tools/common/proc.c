@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "core/util.h"
+
 #define MOST_KIBIBYTES ((uint64_t)1 << 40)
 
 FILE *proc_open(pid_t pid, const char *file)

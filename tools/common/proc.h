@@ -9,10 +9,10 @@
 
 TSM_DEFINE_CLEANUP(FILE, fclose)
 
-/* /proc/PID/FILE, or NULL with errno. */
+/* Open /proc/PID/FILE for reading. On failure, gives NULL and sets errno. */
 FILE *proc_open(pid_t pid, const char *file);
 
-/* The bytes on the line "FIELD 12 kB" of /proc/PID/FILE, or 0. */
+/* Find the line "FIELD 12 kB" in /proc/PID/FILE, and give its value in bytes, or else 0. */
 int64_t proc_read_field(pid_t pid, const char *file, const char *field);
 
 /* If `line` is "FIELD 12 kB", add its bytes to `sum`. */

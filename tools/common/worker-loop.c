@@ -1,67 +1,79 @@
+/* The worker's side of workers.h: take a job, do it, and send its result. */
+#include <stdio.h>
 #include <string.h>
 
+#include "core/util.h"
+#include "errors.h"
 #include "workers.h"
 
-struct crew_name crew_name_of(const char *crew, const char *part)
+struct workers_name workers_object_name(const char *name, const char *suffix)
 {
-    struct crew_name name;
-    snprintf(name.text, sizeof(name.text), "%s.%s", crew, part);
-    return name;
+    struct workers_name joined;
+    snprintf(joined.text, sizeof(joined.text), "%s.%s", name, suffix);
+    return joined;
 }
 
-static int do_job(const struct crew_duty *duty, struct crew_worker *worker,
+static int do_job(const struct worker_callbacks *callbacks, struct worker_context *worker,
                   struct tenshm_queue *jobs, struct tenshm_ring *results)
 {
     struct tenshm_job job;
-    struct crew_result result = {0};
+    struct worker_result result = {0};
     CLI_TRY(tenshm_queue_take(jobs, TENSHM_FOREVER, &job));
-    CLI_TRY(duty->work(worker, (struct crew_job){job.tag, job.data}, &result));
-    /* In this order, a kill between the two repeats the result rather than lose it. */
+    CLI_TRY(callbacks->work(worker, (struct worker_job){job.tag, job.data}, &result));
+    /*
+     * Send the result before marking the job done. A kill between the two then repeats the result,
+     * and cannot lose it.
+     */
     CLI_TRY(
-        tenshm_ring_putv(results, result.pieces, TSM_COUNT(result.pieces), job.id, TENSHM_FOREVER));
+        tenshm_ring_putv(results, result.parts, TSM_COUNT(result.parts), job.id, TENSHM_FOREVER));
     return tenshm_queue_done(jobs, &job);
 }
 
 /* Returns only on failure. Nothing is closed, as the leader ends the worker by a signal. */
-static int do_jobs(const char *crew, const struct crew_duty *duty, struct tenshm_ring *results)
+static int do_jobs(const char *name, const struct worker_callbacks *callbacks,
+                   struct tenshm_ring *results)
 {
-    TSM_AUTO_FREE void *state = calloc(1, duty->state_size);
+    TSM_AUTO_FREE void *state = calloc(1, callbacks->state_size);
     if (!state)
         return cli_fail_memory();
-    struct crew_worker worker = {.crew = crew, .state = state};
+    struct worker_context worker = {.name = name, .state = state};
     struct tenshm_queue *jobs;
     struct tenshm_dataset *plan;
-    CLI_TRY(tenshm_queue_open(crew_name_of(crew, "jobs").text, 0, &jobs));
-    CLI_TRY(tenshm_client_open(crew, TENSHM_FOREVER, &worker.client));
-    CLI_TRY(tenshm_dataset_open(crew_name_of(crew, "plan").text, 0, &plan));
+    CLI_TRY(tenshm_queue_open(workers_object_name(name, "jobs").text, 0, &jobs));
+    CLI_TRY(tenshm_client_open(name, TENSHM_FOREVER, &worker.client));
+    CLI_TRY(tenshm_dataset_open(workers_object_name(name, "plan").text, 0, &plan));
     worker.plan = plan;
-    if (duty->prepare)
-        CLI_TRY(duty->prepare(&worker));
+    if (callbacks->prepare)
+        CLI_TRY(callbacks->prepare(&worker));
 
-    struct crew_greeting self = {getpid(), getppid(), (unsigned)tenshm_pool_rank()};
-    CLI_TRY(tenshm_ring_put(results, &self, sizeof(self), CREW_TAG_READY, TENSHM_FOREVER));
+    struct worker_ready_message self = {getpid(), getppid(), (unsigned)tenshm_pool_rank()};
+    CLI_TRY(tenshm_ring_put(results, &self, sizeof(self), WORKER_TAG_READY, TENSHM_FOREVER));
     for (;;)
-        CLI_TRY(do_job(duty, &worker, jobs, results));
+        CLI_TRY(do_job(callbacks, &worker, jobs, results));
 }
 
-int crew_work(const char *crew, const struct crew_duty *duty)
+int worker_main(const char *name, const struct worker_callbacks *callbacks)
 {
     struct tenshm_ring *results;
-    CLI_TRY(tenshm_ring_open(crew, 0, &results));
-    int code = -do_jobs(crew, duty, results);
+    CLI_TRY(tenshm_ring_open(name, 0, &results));
+    int code = -do_jobs(name, callbacks, results);
 
-    /* The leader prints the first failure, so that a hundred alike make one line. */
+    /*
+     * Send the failure to the leader, which prints only the first one that it gets. Otherwise a
+     * hundred workers would print the same line. The leader then ends this process.
+     */
     TSM_AUTO_FREE char *message = strdup(tenshm_error());
     if (!message)
         return -code;
     struct tenshm_bytes report[] = {{&code, sizeof(code)}, {message, strlen(message) + 1}};
-    CLI_TRY(tenshm_ring_putv(results, report, TSM_COUNT(report), CREW_TAG_FAILED, TENSHM_FOREVER));
+    CLI_TRY(
+        tenshm_ring_putv(results, report, TSM_COUNT(report), WORKER_TAG_FAILED, TENSHM_FOREVER));
     for (;;)
         pause();
 }
 
-void crew_work_if_spawned(int argc, char **argv, const struct crew_duty *duty)
+void worker_main_if_spawned(int argc, char **argv, const struct worker_callbacks *callbacks)
 {
-    if (argc == 3 && strcmp(argv[1], CREW_WORKER_OPTION) == 0 && tenshm_pool_rank() >= 0)
-        exit(cli_finish(crew_work(argv[2], duty)));
+    if (argc == 3 && strcmp(argv[1], WORKERS_SPAWN_OPTION) == 0 && tenshm_pool_rank() >= 0)
+        exit(cli_finish(worker_main(argv[2], callbacks)));
 }

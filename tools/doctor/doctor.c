@@ -7,11 +7,16 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include "core/util.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "tools/verbs/verbs.h"
 
 enum { CHECK_SECONDS = 60 };
 
-static const struct check {
+static const struct doctor_check {
     const char *name;
     int (*run)(void);
     const char *needs; /* An earlier check that must have passed. */
@@ -33,7 +38,7 @@ static const struct check {
 
 static const char *const status_names[] = {"fail", "warn", "skip", "ok"};
 
-/* Shared with the check's process. */
+/* The result of the current check. It is in shared memory, as the check runs in a child. */
 static struct finding {
     enum doctor_status status;
     char detail[1024], fix[512];
@@ -45,7 +50,7 @@ static const struct argp argp = {
     "It exits with 1 if any does; a warning, or having no GPU, is no failure.\v"
     "Example:\n  tenshm doctor"};
 
-int doctor_found(enum doctor_status status, const char *format, ...)
+int doctor_record(enum doctor_status status, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -72,25 +77,25 @@ int doctor_fork(void)
     return child;
 }
 
-static int run_apart(const struct check *check)
+static int run_in_child(const struct doctor_check *check)
 {
     int child = doctor_fork(), status;
     CLI_TRY(child);
     if (child == 0) {
         alarm(CHECK_SECONDS);
         if (check->run() < 0)
-            doctor_found(DOCTOR_FAIL, "%s", tenshm_error());
+            doctor_record(DOCTOR_FAIL, "%s", tenshm_error());
         _exit(0);
     }
     waitpid(child, &status, 0);
     if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM)
-        doctor_found(DOCTOR_FAIL, "the check had not ended after %d s", CHECK_SECONDS);
+        doctor_record(DOCTOR_FAIL, "the check had not ended after %d s", CHECK_SECONDS);
     else if (WIFSIGNALED(status))
-        doctor_found(DOCTOR_FAIL, "the check %s", tenshm_pool_status_text(-WTERMSIG(status)));
+        doctor_record(DOCTOR_FAIL, "the check %s", tenshm_pool_status_text(-WTERMSIG(status)));
     return 0;
 }
 
-static bool can_run(const struct check *check, const enum doctor_status *statuses)
+static bool can_run(const struct doctor_check *check, const enum doctor_status *statuses)
 {
     for (size_t i = 0; check->needs && checks + i < check; i++)
         if (strcmp(checks[i].name, check->needs) == 0)
@@ -122,7 +127,10 @@ int verb_doctor(int argc, char **argv)
         mmap(NULL, sizeof(*finding), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (finding == MAP_FAILED)
         return cli_fail_memory();
-    /* A namespace of its own leaves the user's objects alone, and needs a keeper of its own. */
+    /*
+     * The checks use a new namespace. That leaves the user's objects alone, and makes the checks
+     * start a new keeper.
+     */
     char space[48];
     snprintf(space, sizeof(space), "doctor-%d-%.0f", getpid(), cli_now() * 1e6);
     setenv("TENSHM_NAMESPACE", space, 1);
@@ -133,9 +141,9 @@ int verb_doctor(int argc, char **argv)
     for (size_t i = 0; i < TSM_COUNT(checks); i++) {
         *finding = (struct finding){DOCTOR_FAIL, "the check ended with no result"};
         if (can_run(&checks[i], statuses))
-            CLI_TRY(run_apart(&checks[i]));
+            CLI_TRY(run_in_child(&checks[i]));
         else
-            doctor_found(DOCTOR_SKIP, "needs the %s check to pass", checks[i].needs);
+            doctor_record(DOCTOR_SKIP, "needs the %s check to pass", checks[i].needs);
         statuses[i] = finding->status;
         healthy &= finding->status != DOCTOR_FAIL;
         const char *fix = finding->status <= DOCTOR_WARN && finding->fix[0] ? finding->fix : NULL;

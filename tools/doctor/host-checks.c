@@ -1,5 +1,6 @@
 /* The checks that need no GPU. */
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/futex.h>
 #include <poll.h>
 #include <pwd.h>
@@ -12,11 +13,16 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include "core/util.h"
 #include "doctor.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
+#include "tools/common/output.h"
 #include "tools/common/proc.h"
 
 #define SHM "/dev/shm"
-#define ROOMY (1024 * TSM_MIB)
+#define ENOUGH_BYTES (1024 * TSM_MIB)
 #define CLEANUP_SECONDS 2.0
 
 enum { ENOUGH_DESCRIPTORS = 1024, FIRST_ORDINARY_UID = 1000 };
@@ -24,7 +30,7 @@ enum { ENOUGH_DESCRIPTORS = 1024, FIRST_ORDINARY_UID = 1000 };
 #define NEED(call, name)                                                                           \
     do {                                                                                           \
         if ((call) < 0)                                                                            \
-            return doctor_found(DOCTOR_FAIL, "%s: %s", name, strerror(errno));                     \
+            return doctor_record(DOCTOR_FAIL, "%s: %s", name, strerror(errno));                    \
     } while (0)
 
 int doctor_kernel(void)
@@ -48,7 +54,8 @@ int doctor_kernel(void)
     NEED(fallocate(fd, 0, 0, 1) < 0 && errno != ENOSPC ? -1 : 0, "fallocate");
     NEED(fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1), "punching a hole");
     NEED(syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, 1, NULL, NULL, ~0U), "futex");
-    return doctor_found(DOCTOR_OK, "O_TMPFILE, linkat, statx, OFD locks, fallocate and futex work");
+    return doctor_record(DOCTOR_OK,
+                         "O_TMPFILE, linkat, statx, OFD locks, fallocate and futex work");
 }
 
 int doctor_shm(void)
@@ -58,15 +65,15 @@ int doctor_shm(void)
         "in Kubernetes an emptyDir with `medium: Memory`, or `mount -o remount,size=50%% " SHM "`");
     struct statvfs status;
     NEED(statvfs(SHM, &status), SHM);
-    TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *probe = NULL;
-    CLI_TRY(doctor_create_probe(TENSHM_HOST, &probe));
+    TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
+    CLI_TRY(doctor_create_dataset(TENSHM_HOST, &dataset));
     if (status.f_blocks == 0)
-        return doctor_found(DOCTOR_OK, SHM " has no limit");
-    uint64_t room = (uint64_t)status.f_bavail * status.f_frsize;
+        return doctor_record(DOCTOR_OK, SHM " has no limit");
+    uint64_t free_bytes = (uint64_t)status.f_bavail * status.f_frsize;
     uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * tsm_page_size();
-    return doctor_found(room >= tsm_min(ROOMY, ram / 4) ? DOCTOR_OK : DOCTOR_WARN,
-                        SHM " has %s free of %s", cli_size(room).text,
-                        cli_size((uint64_t)status.f_blocks * status.f_frsize).text);
+    return doctor_record(free_bytes >= tsm_min(ENOUGH_BYTES, ram / 4) ? DOCTOR_OK : DOCTOR_WARN,
+                         SHM " has %s free of %s", cli_size(free_bytes).text,
+                         cli_size((uint64_t)status.f_blocks * status.f_frsize).text);
 }
 
 int doctor_keeper(void)
@@ -76,10 +83,11 @@ int doctor_keeper(void)
     int child = doctor_fork(), status;
     CLI_TRY(child);
     if (child == 0) {
-        struct tenshm_dataset *probe;
+        struct tenshm_dataset *dataset;
         struct tenshm_object object;
-        if (doctor_create_probe(TENSHM_HOST, &probe) < 0 || tenshm_inspect("probe", &object) < 0)
-            _exit(doctor_found(DOCTOR_FAIL, "%s", tenshm_error()));
+        if (doctor_create_dataset(TENSHM_HOST, &dataset) < 0 ||
+            tenshm_inspect("probe", &object) < 0)
+            _exit(doctor_record(DOCTOR_FAIL, "%s", tenshm_error()));
         raise(SIGKILL);
     }
     waitpid(child, &status, 0);
@@ -92,39 +100,40 @@ int doctor_keeper(void)
     while (access(path, F_OK) == 0 && cli_now() - killed < CLEANUP_SECONDS)
         poll(NULL, 0, 10);
     if (unlink(path) == 0)
-        return doctor_found(DOCTOR_FAIL, "a killed process's dataset was still there after %g s",
-                            CLEANUP_SECONDS);
-    return doctor_found(DOCTOR_OK, "a killed process's dataset was removed in %.1f s",
-                        cli_now() - killed);
+        return doctor_record(DOCTOR_FAIL, "a killed process's dataset was still there after %g s",
+                             CLEANUP_SECONDS);
+    return doctor_record(DOCTOR_OK, "a killed process's dataset was removed in %.1f s",
+                         cli_now() - killed);
 }
 
 int doctor_huge_pages(void)
 {
     doctor_fix("use Linux 6.1 or later, with /sys/kernel/mm/transparent_hugepage/shmem_enabled at "
                "anything but `deny`; if it is, memory is too fragmented");
-    TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *probe = NULL;
-    CLI_TRY(doctor_create_probe(TENSHM_HOST, &probe));
-    CLI_TRY(doctor_check_pattern(tenshm_dataset_array(probe, "pattern")->data, TENSHM_HOST));
+    TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
+    CLI_TRY(doctor_create_dataset(TENSHM_HOST, &dataset));
+    CLI_TRY(doctor_check_pattern(tenshm_dataset_array(dataset, "pattern")->data, TENSHM_HOST));
     if (proc_read_field(getpid(), "smaps_rollup", "ShmemPmdMapped:") > 0)
-        return doctor_found(DOCTOR_OK, "datasets get huge pages");
-    return doctor_found(DOCTOR_WARN, "datasets get small pages, so they load and attach slower");
+        return doctor_record(DOCTOR_OK, "datasets get huge pages");
+    return doctor_record(DOCTOR_WARN, "datasets get small pages, so they load and attach slower");
 }
 
 int doctor_memlock(void)
 {
     doctor_fix("only pinning a dataset in RAM needs more: `docker run --ulimit memlock=-1`, "
                "LimitMEMLOCK=infinity in a unit, or memlock in /etc/security/limits.conf");
-    /* As the keeper does. Locking on fault tests the limit, and takes no memory. */
+    /* Raise the soft limit as the keeper does. Locking on fault tests it, and takes no memory. */
     struct rlimit limit;
     getrlimit(RLIMIT_MEMLOCK, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_MEMLOCK, &limit);
-    void *range = mmap(NULL, ROOMY, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (range != MAP_FAILED && mlock2(range, ROOMY, MLOCK_ONFAULT) == 0)
-        return doctor_found(DOCTOR_OK, "%s could be locked in RAM", cli_size(ROOMY).text);
-    return doctor_found(DOCTOR_WARN, "%s could not be locked in RAM (%s); the hard limit is %s",
-                        cli_size(ROOMY).text, strerror(errno),
-                        limit.rlim_max == RLIM_INFINITY ? "off" : cli_size(limit.rlim_max).text);
+    void *range =
+        mmap(NULL, ENOUGH_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (range != MAP_FAILED && mlock2(range, ENOUGH_BYTES, MLOCK_ONFAULT) == 0)
+        return doctor_record(DOCTOR_OK, "%s could be locked in RAM", cli_size(ENOUGH_BYTES).text);
+    return doctor_record(DOCTOR_WARN, "%s could not be locked in RAM (%s); the hard limit is %s",
+                         cli_size(ENOUGH_BYTES).text, strerror(errno),
+                         limit.rlim_max == RLIM_INFINITY ? "off" : cli_size(limit.rlim_max).text);
 }
 
 int doctor_descriptors(void)
@@ -133,12 +142,15 @@ int doctor_descriptors(void)
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
     bool enough = fcntl(open("/", O_PATH), F_DUPFD, ENOUGH_DESCRIPTORS - 1) >= 0;
-    return doctor_found(enough ? DOCTOR_OK : DOCTOR_WARN,
-                        "a process may open %s files, and each object takes one or two",
-                        cli_grouped(limit.rlim_cur).text);
+    return doctor_record(enough ? DOCTOR_OK : DOCTOR_WARN,
+                         "a process may open %s files, and each object takes one or two",
+                         cli_grouped(limit.rlim_cur).text);
 }
 
-/* logind's own answer, as the default is chosen by each distribution. "b true" or "b false". */
+/*
+ * Ask logind itself, because each distribution chooses its own default. The answer is "b true" or
+ * "b false", or empty if logind did not give one.
+ */
 static void ask_logind(char *answer, int size)
 {
     FILE *output = popen("busctl get-property org.freedesktop.login1 /org/freedesktop/login1 "
@@ -162,21 +174,21 @@ int doctor_remove_ipc(void)
 {
     doctor_fix("run `loginctl enable-linger`, or set RemoveIPC=no in /etc/systemd/logind.conf");
     if (access("/run/systemd/system", F_OK) < 0)
-        return doctor_found(DOCTOR_SKIP, "systemd does not run here");
+        return doctor_record(DOCTOR_SKIP, "systemd does not run here");
     if (geteuid() < FIRST_ORDINARY_UID || lingers())
-        return doctor_found(DOCTOR_OK, "systemd leaves this user's objects alone at logout");
+        return doctor_record(DOCTOR_OK, "systemd leaves this user's objects alone at logout");
     char answer[32];
     ask_logind(answer, sizeof(answer));
     if (strcmp(answer, "b false\n") == 0)
-        return doctor_found(DOCTOR_OK, "RemoveIPC is off");
-    return doctor_found(DOCTOR_WARN, "%s: systemd then deletes your objects at your last logout",
-                        answer[0] ? "RemoveIPC is on" : "logind did not say if RemoveIPC is on");
+        return doctor_record(DOCTOR_OK, "RemoveIPC is off");
+    return doctor_record(DOCTOR_WARN, "%s: systemd then deletes your objects at your last logout",
+                         answer[0] ? "RemoveIPC is on" : "logind did not say if RemoveIPC is on");
 }
 
 int doctor_cpu_engine(void)
 {
     doctor_fix("install OpenBLAS (libopenblas-dev), and build tenshm again");
-    if (doctor_serve(TENSHM_HOST) < 0)
-        return doctor_found(DOCTOR_WARN, "the dense engine does not run: %s", tenshm_error());
-    return doctor_found(DOCTOR_OK, "a server ran a model on OpenBLAS");
+    if (doctor_serve_model(TENSHM_HOST) < 0)
+        return doctor_record(DOCTOR_WARN, "the dense engine does not run: %s", tenshm_error());
+    return doctor_record(DOCTOR_OK, "a server ran a model on OpenBLAS");
 }

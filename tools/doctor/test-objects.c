@@ -1,22 +1,25 @@
-/* Small real uses of the library, for checks on the host and on a GPU. */
+/* The dataset and the model with which the checks try the library, on the host or on a GPU. */
 #include <string.h>
 
+#include "core/util.h"
 #include "doctor.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/errors.h"
 
-enum { PROBE_WORDS = DOCTOR_PROBE_BYTES / sizeof(uint32_t), WIDTH = 64, ANSWER_SECONDS = 30 };
+enum { DATASET_WORDS = DOCTOR_DATASET_BYTES / sizeof(uint32_t), WIDTH = 64, ANSWER_SECONDS = 30 };
 
-static uint32_t words[PROBE_WORDS];
+static uint32_t words[DATASET_WORDS];
 
 static uint32_t pattern(size_t index)
 {
     return (uint32_t)(index + 1) * 0x9e3779b1U;
 }
 
-int doctor_create_probe(int device, struct tenshm_dataset **out)
+int doctor_create_dataset(int device, struct tenshm_dataset **out)
 {
-    for (size_t i = 0; i < PROBE_WORDS; i++)
+    for (size_t i = 0; i < DATASET_WORDS; i++)
         words[i] = pattern(i);
-    struct tenshm_array array = {"pattern", TENSHM_U32, 1, {PROBE_WORDS}, words};
+    struct tenshm_array array = {"pattern", TENSHM_U32, 1, {DATASET_WORDS}, words};
     return tenshm_dataset_create("probe", &array, 1,
                                  &(struct tenshm_dataset_options){.device = device}, out);
 }
@@ -25,7 +28,7 @@ int doctor_check_pattern(const void *data, int device)
 {
     memset(words, 0, sizeof(words));
     CLI_TRY(tenshm_copy(words, TENSHM_HOST, data, device, sizeof(words), NULL));
-    for (size_t i = 0; i < PROBE_WORDS; i++)
+    for (size_t i = 0; i < DATASET_WORDS; i++)
         if (words[i] != pattern(i))
             return cli_fail(EIO, "what was read back differs from what was written, at byte %zu",
                             i * sizeof(*words));
@@ -50,7 +53,7 @@ static int call_and_check(void)
     return result;
 }
 
-int doctor_serve(int device)
+int doctor_serve_model(int device)
 {
     static float matrix[WIDTH][WIDTH];
     for (int i = 0; i < WIDTH; i++)

@@ -1,10 +1,17 @@
+/* `tenshm eval`: check the inputs, give ranges of rows to workers, and add up their scores. */
 #include "eval.h"
 
 #include <inttypes.h>
 #include <libgen.h>
 #include <string.h>
 
+#include "core/util.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
 #include "tools/common/model-options.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "tools/verbs/verbs.h"
 
 enum { KEY_INPUT = 0x100, KEY_LABELS, KEY_NO_LABELS, KEY_START, KEY_BATCH, KEY_OUT };
@@ -14,8 +21,8 @@ struct evaluation {
     const char *input_name, *labels_name, *out_path;
     bool json, no_labels;
     struct tenshm_dense_options model;
-    struct crew crew;
-    struct eval_brief brief;
+    struct workers workers;
+    struct eval_job_args job_args;
 
     struct tenshm_weights *weights;
     struct tenshm_dataset *dataset;
@@ -55,11 +62,11 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
     else if (key == KEY_NO_LABELS)
         run->no_labels = true;
     else if (key == 'n')
-        run->crew.size = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
+        run->workers.count = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
     else if (key == KEY_START)
-        run->crew.start = cli_parse_choice("--start", value, starts);
+        run->workers.start = cli_parse_choice("--start", value, starts);
     else if (key == KEY_BATCH)
-        run->brief.job_rows = cli_parse_count("--batch", value, 1, UINT32_MAX);
+        run->job_args.job_rows = cli_parse_count("--batch", value, 1, UINT32_MAX);
     else if (key == KEY_OUT)
         run->out_path = value;
     else
@@ -114,7 +121,7 @@ static int check_labels(const struct tenshm_array *labels, const struct tenshm_a
     return 0;
 }
 
-/* Before the work, so that a slip in the path does not waste it. */
+/* This runs before the evaluation, so that a mistake in the path does not waste the work. */
 static int check_out_path(const char *path)
 {
     if (strcmp(path, "-") == 0)
@@ -152,7 +159,7 @@ static int open_inputs(struct evaluation *run, const char *weights, const char *
     return run->labels ? check_labels(run->labels, run->input) : 0;
 }
 
-/* The labels are copied, since workers could not read them on a GPU. */
+/* The plan gets a copy of the labels, since workers could not read them on a GPU. */
 static int share_plan(struct evaluation *run, const char *dataset)
 {
     TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *mapped = NULL;
@@ -165,7 +172,7 @@ static int share_plan(struct evaluation *run, const char *dataset)
     }
     struct tenshm_note notes[] = {{EVAL_NOTE_DATASET, dataset},
                                   {EVAL_NOTE_INPUT, run->input->name}};
-    return crew_share_plan(&run->crew, labels, labels != NULL, notes, TSM_COUNT(notes));
+    return workers_share_plan(&run->workers, labels, labels != NULL, notes, TSM_COUNT(notes));
 }
 
 static int accept_score(void *context, uint64_t index, const void *result, size_t size)
@@ -178,26 +185,26 @@ static int accept_score(void *context, uint64_t index, const void *result, size_
     run->total.loss += score->loss;
     if (!run->out_path)
         return 0;
-    if (!run->outputs && !(run->outputs = calloc(run->brief.rows, score->width * sizeof(float))))
+    if (!run->outputs && !(run->outputs = calloc(run->job_args.rows, score->width * sizeof(float))))
         return cli_fail(ENOMEM, "the outputs do not fit in memory; leave out --out");
-    memcpy(run->outputs + index * run->brief.job_rows * score->width, score + 1,
+    memcpy(run->outputs + index * run->job_args.job_rows * score->width, score + 1,
            size - sizeof(*score));
     return 0;
 }
 
 static int run_jobs(struct evaluation *run)
 {
-    struct eval_brief *brief = &run->brief;
-    brief->dataset_id = tenshm_dataset_id(run->dataset);
-    brief->rows = run->input->shape[0];
-    brief->send_outputs = run->out_path != NULL;
-    if (brief->job_rows == 0)
-        brief->job_rows = tsm_min(1 + (brief->rows - 1) / run->crew.size / JOBS_PER_WORKER,
-                                  MOST_DEFAULT_JOB_ROWS);
+    struct eval_job_args *job_args = &run->job_args;
+    job_args->dataset_id = tenshm_dataset_id(run->dataset);
+    job_args->rows = run->input->shape[0];
+    job_args->send_outputs = run->out_path != NULL;
+    if (job_args->job_rows == 0)
+        job_args->job_rows = tsm_min(
+            1 + (job_args->rows - 1) / run->workers.count / JOBS_PER_WORKER, MOST_DEFAULT_JOB_ROWS);
 
     double started = cli_now();
-    CLI_TRY(crew_run(&run->crew, 1 + (brief->rows - 1) / brief->job_rows,
-                     (struct tenshm_bytes){brief, sizeof(*brief)}, accept_score, run));
+    CLI_TRY(workers_run(&run->workers, 1 + (job_args->rows - 1) / job_args->job_rows,
+                        (struct tenshm_bytes){job_args, sizeof(*job_args)}, accept_score, run));
     run->seconds = cli_now() - started;
     return 0;
 }
@@ -219,8 +226,8 @@ static int print_json(const struct evaluation *run)
         run->labels ? cli_json_number(run->total.loss / rows) : json_null(), "rows_per_second",
         rows / run->seconds, "seconds", run->seconds, "version",
         (json_int_t)tenshm_weights_version(run->weights), "device",
-        cli_device_name(run->model.device).text, "workers", run->crew.size, "workers_replaced",
-        (json_int_t)run->crew.deaths));
+        cli_device_name(run->model.device).text, "workers", run->workers.count, "workers_replaced",
+        (json_int_t)run->workers.deaths));
 }
 
 static void print_summary(const struct evaluation *run)
@@ -232,8 +239,8 @@ static void print_summary(const struct evaluation *run)
                100 * (double)run->total.correct / rows, run->total.loss / rows);
     printf("rows/s   %s\nversion  %" PRIu64 "\n", cli_grouped((uint64_t)(rows / run->seconds)).text,
            tenshm_weights_version(run->weights));
-    if (run->crew.deaths)
-        printf("workers  %" PRIu64 " died and were replaced\n", run->crew.deaths);
+    if (run->workers.deaths)
+        printf("workers  %" PRIu64 " died and were replaced\n", run->workers.deaths);
 }
 
 static int evaluate(struct evaluation *run, const char *weights, const char *dataset)
@@ -242,12 +249,12 @@ static int evaluate(struct evaluation *run, const char *weights, const char *dat
     if (run->out_path)
         CLI_TRY(check_out_path(run->out_path));
     CLI_TRY(open_inputs(run, weights, dataset));
-    CLI_TRY(crew_start(&run->crew));
+    CLI_TRY(workers_start(&run->workers));
     CLI_TRY(share_plan(run, dataset));
-    CLI_TRY(model_engine(run->weights, &run->model, &engine));
-    CLI_TRY(crew_serve(&run->crew, &engine, true));
+    CLI_TRY(model_build_engine(run->weights, &run->model, &engine));
+    CLI_TRY(workers_serve(&run->workers, &engine, true));
     CLI_TRY(run_jobs(run));
-    crew_close(&run->crew);
+    workers_close(&run->workers);
 
     if (run->json)
         CLI_TRY(print_json(run));
@@ -258,7 +265,7 @@ static int evaluate(struct evaluation *run, const char *weights, const char *dat
 
 static void close_evaluation(struct evaluation *run)
 {
-    crew_close(&run->crew);
+    workers_close(&run->workers);
     tenshm_dataset_close(run->dataset);
     tenshm_weights_close(run->weights);
     free(run->outputs);
@@ -266,12 +273,13 @@ static void close_evaluation(struct evaluation *run)
 
 int verb_eval(int argc, char **argv)
 {
-    crew_work_if_spawned(argc, argv, &eval_duty);
+    worker_main_if_spawned(argc, argv, &eval_callbacks);
     TSM_CLEANUP(close_evaluation)
-    struct evaluation run = {.crew = {DEFAULT_WORKERS, TENSHM_START_SPAWN, &eval_duty, "eval"}};
+    struct evaluation run = {
+        .workers = {DEFAULT_WORKERS, TENSHM_START_SPAWN, &eval_callbacks, "eval"}};
     struct cli_operands operands = cli_parse(&argp, argc, argv, &run, 2, 2);
     run.json = operands.json;
     if (run.no_labels && run.labels_name)
         cli_misuse("give --labels or --no-labels, not both");
-    return evaluate(&run, operands.at[0], operands.at[1]);
+    return evaluate(&run, operands.items[0], operands.items[1]);
 }

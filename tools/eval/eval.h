@@ -7,18 +7,18 @@
 #define EVAL_NOTE_DATASET "dataset"
 #define EVAL_NOTE_INPUT "input"
 
-/* Job i is the rows from i * job_rows on. */
-struct eval_brief {
+/* What every job is given. Job i covers up to `job_rows` rows, from row i * job_rows. */
+struct eval_job_args {
     uint64_t dataset_id;
     uint64_t rows, job_rows;
     bool send_outputs;
 };
 
-/* A result, which the outputs follow if they were asked for. */
+/* A job's result. With `send_outputs`, the model's outputs follow it in the same message. */
 struct eval_score {
     uint64_t rows, width;
     uint64_t correct;
     double loss; /* Summed over the rows. */
 };
 
-extern const struct crew_duty eval_duty;
+extern const struct worker_callbacks eval_callbacks;

@@ -1,7 +1,10 @@
+/* A worker of `tenshm eval`: it has the server compute a range of rows, and scores the outputs. */
 #include <inttypes.h>
 #include <math.h>
 
+#include "core/util.h"
 #include "eval.h"
+#include "tools/common/errors.h"
 
 struct scorer {
     struct tenshm_dataset *dataset;
@@ -10,7 +13,7 @@ struct scorer {
     struct eval_score score;
 };
 
-static int prepare(struct crew_worker *worker)
+static int prepare(struct worker_context *worker)
 {
     struct scorer *scorer = worker->state;
     size_t count;
@@ -37,7 +40,7 @@ static int read_label(const struct tenshm_array *labels, uint64_t row, uint64_t 
     return 0;
 }
 
-/* Cross-entropy, with the outputs as logits. A row that has a NaN is never correct. */
+/* The loss is cross-entropy, with the outputs as logits. A row with a NaN is never correct. */
 static void score_row(struct eval_score *score, const float *logits, uint64_t label)
 {
     uint64_t best = 0;
@@ -61,16 +64,16 @@ static int score_rows(struct scorer *scorer, const float *outputs, uint64_t firs
     return 0;
 }
 
-static int work(struct crew_worker *worker, struct crew_job job, struct crew_result *out)
+static int work(struct worker_context *worker, struct worker_job job, struct worker_result *out)
 {
     struct scorer *scorer = worker->state;
-    const struct eval_brief *brief = job.brief;
-    if (tenshm_dataset_id(scorer->dataset) != brief->dataset_id)
+    const struct eval_job_args *job_args = job.args;
+    if (tenshm_dataset_id(scorer->dataset) != job_args->dataset_id)
         return cli_fail(ESTALE, "'%s' was replaced during the run; run again",
                         tenshm_dataset_name(scorer->dataset));
 
-    uint64_t first_row = job.index * brief->job_rows;
-    uint64_t rows = tsm_min(brief->job_rows, brief->rows - first_row);
+    uint64_t first_row = job.index * job_args->job_rows;
+    uint64_t rows = tsm_min(job_args->job_rows, job_args->rows - first_row);
     struct tenshm_answer answer;
     CLI_TRY(tenshm_client_send_range(worker->client, scorer->dataset, &scorer->input, 1, first_row,
                                      rows, TENSHM_FOREVER));
@@ -78,10 +81,10 @@ static int work(struct crew_worker *worker, struct crew_job job, struct crew_res
 
     const struct tenshm_array *outputs = &answer.arrays[0];
     scorer->score = (struct eval_score){rows, outputs->shape[1]};
-    out->pieces[0] = (struct tenshm_bytes){&scorer->score, sizeof(scorer->score)};
-    if (brief->send_outputs)
-        out->pieces[1] = (struct tenshm_bytes){outputs->data, tenshm_array_bytes(outputs)};
+    out->parts[0] = (struct tenshm_bytes){&scorer->score, sizeof(scorer->score)};
+    if (job_args->send_outputs)
+        out->parts[1] = (struct tenshm_bytes){outputs->data, tenshm_array_bytes(outputs)};
     return scorer->labels ? score_rows(scorer, outputs->data, first_row) : 0;
 }
 
-const struct crew_duty eval_duty = {sizeof(struct scorer), prepare, work};
+const struct worker_callbacks eval_callbacks = {sizeof(struct scorer), prepare, work};

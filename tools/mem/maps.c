@@ -1,7 +1,8 @@
-/* From a process's mappings to the parts of its memory. */
+/* Reading /proc/PID/smaps, and sorting each mapping into one of the parts in enum mem_part. */
 #include <limits.h>
 #include <string.h>
 
+#include "core/util.h"
 #include "mem.h"
 
 struct mapping {
@@ -73,7 +74,10 @@ static enum mem_part classify(const char *path)
     return path[0] ? MEM_UNATTRIBUTED : MEM_HEAP;
 }
 
-/* In a process with CUDA, this may be its pinned buffers just as well as the program's own. */
+/*
+ * In a process with CUDA, shared anonymous memory may be the driver's pinned buffers or the
+ * program's own. There is no way to tell.
+ */
 static bool may_be_pinned(const struct mem_process *process, const struct mapping *mapping)
 {
     return process->started_cuda && starts_with(mapping->path, "/dev/zero");
@@ -88,8 +92,9 @@ static void split_off(struct mem_amount *from, struct mem_amount *to, int64_t by
 }
 
 /*
- * A library's zeroed variables are an anonymous mapping just after its data, and cuBLAS writes to
- * many as it loads. A neighbour may have merged with it, so move only what must be the library's.
+ * A library's zeroed variables (its bss) are an anonymous mapping just after its data, and cuBLAS
+ * writes to many as it loads. Count them as the library's and not as heap. The kernel may have
+ * merged that mapping with a neighbour, so move only the bytes that must be the library's.
  */
 static void split_off_bss(struct mem_process *process, const struct mapping *mapping,
                           const struct mapping *before, struct mem_amount *amount)
@@ -111,8 +116,8 @@ static void split_off_bss(struct mem_process *process, const struct mapping *map
     mem_amount_add(&process->usage.parts[owner], &moved, 1);
 }
 
-static void account(struct mem_process *process, const struct mapping *mapping,
-                    const struct mapping *before)
+static void add_to_parts(struct mem_process *process, const struct mapping *mapping,
+                         const struct mapping *before)
 {
     struct mem_amount amount = mapping->amount, *parts = process->usage.parts;
     if (amount.rss == 0)
@@ -135,7 +140,7 @@ static void account(struct mem_process *process, const struct mapping *mapping,
     mem_amount_add(&parts[part], &amount, 1);
 }
 
-/* "START-END PERMISSIONS OFFSET DEVICE INODE   PATH" */
+/* Parse a mapping's first line: "START-END PERMISSIONS OFFSET DEVICE INODE   PATH". */
 static void begin_mapping(const char *line, struct mapping *mapping)
 {
     char *at;
@@ -162,12 +167,12 @@ size_t mem_read_mappings(FILE *smaps, struct mem_process *process)
         struct mapping *mapping = &last_two[count % 2];
         if (line[0] < 'A' || line[0] > 'Z') {
             begin_mapping(line, mapping);
-        } else if (starts_with(line, "VmFlags:")) { /* Always the last. */
+        } else if (starts_with(line, "VmFlags:")) { /* This is a mapping's last line. */
             const struct mapping *before = &last_two[(count + 1) % 2];
             /* A mapping that grows between two reads of the file is listed again. */
             if (mapping->start < before->end)
                 continue;
-            account(process, mapping, before);
+            add_to_parts(process, mapping, before);
             if (strstr(line, " dc") && classify(mapping->path) == MEM_DRIVER)
                 process->maps_gpu_itself = true;
             count++;

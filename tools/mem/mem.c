@@ -1,3 +1,4 @@
+/* `tenshm mem`: its options, and when to sample: once, or again and again while a command runs. */
 #include <math.h>
 #include <signal.h>
 #include <spawn.h>
@@ -5,12 +6,18 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include "core/util.h"
 #include "mem.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "tools/verbs/verbs.h"
 
 enum { KEY_EACH = 0x100, MOST_TRIES = 3, TOLERATED_PERCENT = 2 };
 
-/* Reading smaps holds up a process's own mmap calls, so most of the time goes to pausing. */
+/* Reading smaps blocks a process's own mmap calls, so the sampler pauses most of the time. */
 #define PAUSE_PER_SAMPLE_TIME 3
 #define SHORTEST_PAUSE 0.01
 
@@ -70,18 +77,21 @@ static void remember_before_cuda(struct mem_sample *sample, const struct mem_sam
     for (size_t i = 0; i < sample->count; i++) {
         struct mem_process *now = &sample->processes[i];
         const struct mem_process *then = mem_sample_find(earlier, now->pid);
-        if (!then || then->born != now->born || then->unreadable)
+        if (!then || then->start_time != now->start_time || then->unreadable)
             continue;
         now->seen_before_cuda = then->seen_before_cuda || !then->started_cuda;
         now->before_cuda = then->started_cuda ? then->before_cuda : then->usage;
     }
 }
 
-/* Doubt counts double, so that a sample that counted memory twice loses to one that did not. */
-static int64_t height(const struct mem_sample *sample)
+/*
+ * The peak is the sample with the highest score. Memory that vanished during a sample is subtracted
+ * twice, so that a sample that counted some memory twice loses to one that did not.
+ */
+static int64_t peak_score(const struct mem_sample *sample)
 {
     const struct mem_usage *total = &sample->total;
-    return mem_usage_sum(total).pss + total->page_tables + total->gpu - 2 * sample->doubt;
+    return mem_usage_sum(total).pss + total->page_tables + total->gpu - 2 * sample->vanished_rss;
 }
 
 static int sample_descendants(struct mem *mem, double seconds)
@@ -93,7 +103,7 @@ static int sample_descendants(struct mem *mem, double seconds)
     mem->latest = sample;
     mem->samples++;
     if (result < 0 || sample.count == 0 ||
-        (mem->peak.count && height(&sample) <= height(&mem->peak)))
+        (mem->peak.count && peak_score(&sample) <= peak_score(&mem->peak)))
         return result;
 
     size_t size = sample.count * sizeof(*sample.processes);
@@ -107,7 +117,7 @@ static int sample_descendants(struct mem *mem, double seconds)
     return 0;
 }
 
-/* Reaps the orphans that we adopted, too. */
+/* Whether the command has ended. This also reaps the orphans that this process has adopted. */
 static bool has_ended(pid_t command, int *status)
 {
     for (siginfo_t ended = {0}; waitid(P_ALL, 0, &ended, WEXITED | WNOHANG) == 0 && ended.si_pid;) {
@@ -118,7 +128,7 @@ static bool has_ended(pid_t command, int *status)
     return false;
 }
 
-/* Pause until `deadline`, passing signals on. False once the command has ended. */
+/* Pause until `deadline`, passing signals on. Gives false once the command has ended. */
 static bool pause_until(double deadline, const sigset_t *signals, pid_t command, int *status)
 {
     for (double left; !has_ended(command, status);) {
@@ -127,14 +137,14 @@ static bool pause_until(double deadline, const sigset_t *signals, pid_t command,
         siginfo_t caught;
         struct timespec timeout = {(time_t)left, (long)(fmod(left, 1) * 1e9)};
         int number = sigtimedwait(signals, &caught, &timeout);
-        /* What the terminal sent has reached the command already. */
+        /* A signal from the terminal has reached the command already. */
         if (number > 0 && number != SIGCHLD && caught.si_code != SI_KERNEL)
             kill(command, number);
     }
     return false;
 }
 
-static int watch(struct mem *mem, char *const *argv)
+static int measure_command(struct mem *mem, char *const *argv)
 {
     static const int awaited[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT};
     sigset_t signals, before;
@@ -143,7 +153,7 @@ static int watch(struct mem *mem, char *const *argv)
         sigaddset(&signals, awaited[i]);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &signals, &before);
-    /* So that what the command's processes leave behind stays in the tree. */
+    /* Adopt the command's orphans, so that they stay in the tree that is measured. */
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
     pid_t command;
@@ -164,7 +174,7 @@ static int watch(struct mem *mem, char *const *argv)
 
 /* ---- The verb ------------------------------------------------------------------------------ */
 
-static int look(struct mem *mem, const char *operand)
+static int measure_running(struct mem *mem, const char *operand)
 {
     if (operand && operand[strspn(operand, "0123456789")])
         cli_misuse("'%s' is no PID; to run a command, put -- before it", operand);
@@ -172,7 +182,7 @@ static int look(struct mem *mem, const char *operand)
     for (int tries = 0; tries < MOST_TRIES; tries++) {
         mem_sample_free(&mem->peak);
         CLI_TRY(mem_sample_take(root, &mem->peak));
-        if (mem->peak.doubt <= mem_usage_sum(&mem->peak.total).rss * TOLERATED_PERCENT / 100)
+        if (mem->peak.vanished_rss <= mem_usage_sum(&mem->peak.total).rss * TOLERATED_PERCENT / 100)
             break;
     }
     if (mem->peak.count == 0 && operand)
@@ -183,7 +193,7 @@ static int look(struct mem *mem, const char *operand)
 static int report(const struct mem *mem)
 {
     TSM_CLEANUP(mem_verdict_free) struct mem_verdict verdict;
-    CLI_TRY(mem_judge(&mem->peak, &verdict));
+    CLI_TRY(mem_verdict_make(&mem->peak, &verdict));
     if (!mem->json) {
         if (mem->samples > 0)
             printf("At the peak, %.1f s after the start (the highest of %zu samples):\n\n",
@@ -199,7 +209,7 @@ static int report(const struct mem *mem)
     return cli_print_json(object);
 }
 
-static void release(struct mem *mem)
+static void free_samples(struct mem *mem)
 {
     mem_sample_free(&mem->peak);
     mem_sample_free(&mem->latest);
@@ -207,7 +217,7 @@ static void release(struct mem *mem)
 
 int verb_mem(int argc, char **argv)
 {
-    TSM_CLEANUP(release) struct mem mem = {0};
+    TSM_CLEANUP(free_samples) struct mem mem = {0};
     int ours = 1;
     while (ours < argc && strcmp(argv[ours], "--") != 0)
         ours++;
@@ -218,7 +228,8 @@ int verb_mem(int argc, char **argv)
     struct cli_operands operands = cli_parse(&argp, ours, argv, &mem, 0, has_command ? 0 : 1);
     mem.json = operands.json;
 
-    CLI_TRY(has_command ? watch(&mem, argv + ours + 1) : look(&mem, operands.at[0]));
+    CLI_TRY(has_command ? measure_command(&mem, argv + ours + 1)
+                        : measure_running(&mem, operands.items[0]));
     CLI_TRY(report(&mem));
     if (mem.status == -SIGINT && fflush(stdout) == 0)
         cli_die_of(SIGINT);

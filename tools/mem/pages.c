@@ -1,9 +1,13 @@
-/* What smaps does not say of a mapping: which pages are copies, and which a library's variables. */
+/*
+ * Two things that smaps does not say: which pages a forked child has copied, and how much anonymous
+ * memory holds a library's variables.
+ */
 #include <fcntl.h>
 #include <limits.h>
 #include <link.h>
 #include <string.h>
 
+#include "core/util.h"
 #include "mem.h"
 
 #define PAGE_PRESENT ((uint64_t)1 << 63)
@@ -12,7 +16,10 @@
 
 enum {
     PAGES_AT_ONCE = 4096,
-    /* A sanitizer reserves terabytes. Past this ratio of range to contents, copies stay in heap. */
+    /*
+     * A sanitizer reserves terabytes, which would take too long to scan. If a range is more than
+     * this many times as large as its private memory, its copies are counted as heap.
+     */
     MAX_SPARSENESS = 1 << 14,
 };
 

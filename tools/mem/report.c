@@ -2,7 +2,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/util.h"
 #include "mem.h"
+#include "tools/common/output.h"
 
 enum { LINE_WIDTH = 100, LABEL_WIDTH = 20, COLUMNS_AT_ONCE = 3, COMMAND_WIDTH = 52 };
 
@@ -117,14 +119,14 @@ static void print_breakdown(const struct mem_sample *sample, const struct mem_ve
     size_t count = 0;
     if (sample->count > 1)
         columns[count++] = (struct column){"all processes", &sample->total};
-    if (verdict->has_jump && verdict->workers == 0)
+    if (verdict->has_cuda_growth && verdict->workers == 0)
         columns[count++] = (struct column){"before CUDA", &verdict->typical->before_cuda};
-    else if (verdict->parent && !verdict->has_jump)
+    else if (verdict->parent && !verdict->has_cuda_growth)
         columns[count++] = column_of("parent", verdict->parent);
-    if (count + verdict->has_jump < COLUMNS_AT_ONCE)
+    if (count + verdict->has_cuda_growth < COLUMNS_AT_ONCE)
         columns[count++] = column_of(verdict->workers ? "worker" : "process", verdict->typical);
-    if (verdict->has_jump)
-        columns[count++] = (struct column){"since its first GPU call", &verdict->jump};
+    if (verdict->has_cuda_growth)
+        columns[count++] = (struct column){"since its first GPU call", &verdict->cuda_growth};
     print_parts(columns, count);
 }
 
@@ -211,11 +213,12 @@ json_t *mem_json(const struct mem_sample *sample, const struct mem_verdict *verd
     json_t *processes = json_array();
     for (size_t i = 0; i < sample->count; i++)
         json_array_append_new(processes, process_json(&sample->processes[i], verdict));
-    return json_pack("{so so sI s{si sI so} so? sO sO}", "processes", processes, "total",
-                     usage_json(&sample->total, total_gpu_is_known(sample)), "workers",
-                     (json_int_t)verdict->workers, "further_worker", "like_pid", typical->pid,
-                     "host_bytes", (json_int_t)mem_usage_cost(&typical->usage), "gpu_bytes",
-                     gpu_json(typical->usage.gpu, gpu_is_known(typical)), "since_first_gpu_call",
-                     verdict->has_jump ? usage_json(&verdict->jump, typical->gpu_known) : NULL,
-                     "verdict", verdict->findings, "not_attributed", verdict->not_attributed);
+    return json_pack(
+        "{so so sI s{si sI so} so? sO sO}", "processes", processes, "total",
+        usage_json(&sample->total, total_gpu_is_known(sample)), "workers",
+        (json_int_t)verdict->workers, "further_worker", "like_pid", typical->pid, "host_bytes",
+        (json_int_t)mem_usage_cost(&typical->usage), "gpu_bytes",
+        gpu_json(typical->usage.gpu, gpu_is_known(typical)), "since_first_gpu_call",
+        verdict->has_cuda_growth ? usage_json(&verdict->cuda_growth, typical->gpu_known) : NULL,
+        "verdict", verdict->findings, "not_attributed", verdict->not_attributed);
 }

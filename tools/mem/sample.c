@@ -4,11 +4,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "core/util.h"
 #include "mem.h"
+#include "tools/common/errors.h"
 #include "tools/common/nvml.h"
 
 /* Fields of /proc/PID/stat, counted from 1, and two of its flags. */
-enum { STAT_STATE = 3, STAT_PARENT = 4, STAT_FLAGS = 9, STAT_THREADS = 20, STAT_BORN = 22 };
+enum { STAT_STATE = 3, STAT_PARENT = 4, STAT_FLAGS = 9, STAT_THREADS = 20, STAT_START_TIME = 22 };
 enum { STAT_STACK = 28, FORKED_WITHOUT_EXEC = 0x40, KERNEL_THREAD = 0x200000 };
 
 TSM_DEFINE_CLEANUP(DIR, closedir)
@@ -46,7 +48,7 @@ int64_t mem_usage_cost(const struct mem_usage *usage)
 
 /* ---- One process --------------------------------------------------------------------------- */
 
-/* The start of a file, as a string. Gives its length. */
+/* Read the start of /proc/PID/FILE as a string, and give its length. */
 static size_t read_start(pid_t pid, const char *file, char *text, size_t size)
 {
     TSM_CLEANUP(fclose_pointer) FILE *stream = proc_open(pid, file);
@@ -67,7 +69,7 @@ bool mem_read_stat(const char *text, pid_t pid, struct mem_process *out)
     *out = (struct mem_process){
         .pid = pid,
         .parent = (pid_t)fields[STAT_PARENT],
-        .born = fields[STAT_BORN],
+        .start_time = fields[STAT_START_TIME],
         .stack = fields[STAT_STACK],
         .forked = fields[STAT_FLAGS] & FORKED_WITHOUT_EXEC,
     };
@@ -76,7 +78,7 @@ bool mem_read_stat(const char *text, pid_t pid, struct mem_process *out)
     return !dead && !(fields[STAT_FLAGS] & KERNEL_THREAD);
 }
 
-static bool identify(pid_t pid, struct mem_process *out)
+static bool read_stat(pid_t pid, struct mem_process *out)
 {
     char text[1024];
     read_start(pid, "stat", text, sizeof(text));
@@ -95,7 +97,7 @@ static void read_command(struct mem_process *process)
         snprintf(process->command, sizeof(process->command), "%s", process->name);
 }
 
-/* CUDA opens one of these as it starts. */
+/* Whether the process has started CUDA, which opens one of these devices. */
 static bool holds_gpu_device(pid_t pid)
 {
     static const char *const devices[] = {"/dev/nvidia-uvm", "/dev/nvmap", "/dev/dxg"};
@@ -130,7 +132,7 @@ static void measure(struct mem_process *process)
     pid_t pid = process->pid;
     struct mem_usage *usage = &process->usage;
     read_command(process);
-    process->counted_rss = proc_read_field(pid, "status", "VmRSS:");
+    process->rss_at_start = proc_read_field(pid, "status", "VmRSS:");
     usage->page_tables = proc_read_field(pid, "status", "VmPTE:");
     usage->hugetlb = proc_read_field(pid, "status", "HugetlbPages:");
     process->started_cuda = holds_gpu_device(pid);
@@ -147,7 +149,7 @@ static void measure(struct mem_process *process)
     /* A child forked after CUDA started has the descriptors of a context, and no context. */
     if (process->forked && !process->maps_gpu_itself && usage->parts[MEM_DRIVER].private == 0)
         process->started_cuda = false;
-    process->bystander =
+    process->never_a_worker =
         process->unreadable || strstr(process->command, "multiprocessing.resource_tracker");
     read_loading(process);
 }
@@ -179,7 +181,7 @@ static int list_processes(struct mem_sample *all, bool only_mine)
         if (only_mine &&
             (fstatat(dirfd(folder), entry->d_name, &status, 0) < 0 || status.st_uid != geteuid()))
             continue;
-        if (pid > 0 && identify(pid, &process))
+        if (pid > 0 && read_stat(pid, &process))
             CLI_TRY(append(all, &process));
     }
     return 0;
@@ -194,8 +196,8 @@ struct mem_process *mem_sample_find(const struct mem_sample *sample, pid_t pid)
 }
 
 /* Move a process from `all` to `tree`. `parent` is its parent there, or NULL. */
-static int adopt(struct mem_sample *tree, struct mem_process *process,
-                 const struct mem_process *parent)
+static int move_to_tree(struct mem_sample *tree, struct mem_process *process,
+                        const struct mem_process *parent)
 {
     process->forked = process->forked && parent && parent->stack == process->stack;
     CLI_TRY(append(tree, process));
@@ -208,12 +210,12 @@ static int select_tree(struct mem_sample *all, pid_t root, struct mem_sample *tr
     for (size_t i = 0; i < all->count; i++) {
         struct mem_process *process = &all->processes[i];
         if (root == MEM_ALL_OF_MINE ? !mem_sample_find(all, process->parent) : process->pid == root)
-            CLI_TRY(adopt(tree, process, NULL));
+            CLI_TRY(move_to_tree(tree, process, NULL));
     }
     for (size_t next = 0; next < tree->count; next++)
         for (size_t i = 0; i < all->count; i++)
             if (all->processes[i].parent == tree->processes[next].pid)
-                CLI_TRY(adopt(tree, &all->processes[i], &tree->processes[next]));
+                CLI_TRY(move_to_tree(tree, &all->processes[i], &tree->processes[next]));
     return 0;
 }
 
@@ -222,7 +224,10 @@ static void add_gpu_use(void *context, const struct nvml_use *use)
     struct mem_sample *sample = context;
     if (use->bytes == NVML_UNKNOWN_BYTES)
         return;
-    /* In a container NVML may give the host's pids, and one of them may be some other's here. */
+    /*
+     * In a container NVML may give the host's pids, which can belong to other processes here. So
+     * trust a match only if that process has started CUDA.
+     */
     struct mem_process *process = mem_sample_find(sample, (pid_t)use->pid);
     if (process && process->started_cuda) {
         process->usage.gpu += (int64_t)use->bytes;
@@ -242,7 +247,7 @@ static void measure_all(struct mem_sample *sample)
             continue;
         measure(process);
         cuda |= process->started_cuda;
-        if (!process->unreadable || (identify(process->pid, &again) && process->counted_rss > 0))
+        if (!process->unreadable || (read_stat(process->pid, &again) && process->rss_at_start > 0))
             sample->processes[kept++] = *process;
     }
     sample->count = kept;
@@ -253,9 +258,9 @@ static void measure_all(struct mem_sample *sample)
         const struct mem_process *process = &sample->processes[i];
         mem_usage_add(&sample->total, &process->usage, 1);
         int64_t highest =
-            (int64_t)tsm_max(process->counted_rss, mem_usage_sum(&process->usage).rss);
+            (int64_t)tsm_max(process->rss_at_start, mem_usage_sum(&process->usage).rss);
         int64_t lost = highest - proc_read_field(process->pid, "status", "VmRSS:");
-        sample->doubt += lost > 0 ? lost : 0;
+        sample->vanished_rss += lost > 0 ? lost : 0;
     }
 }
 

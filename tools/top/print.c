@@ -1,10 +1,14 @@
+/* The table that `tenshm top` prints. */
 #include <math.h>
+#include <stdbool.h>
 
+#include "core/util.h"
+#include "tools/common/output.h"
 #include "top.h"
 
 enum { PIDS_SHOWN = 2, HOLDERS_WIDTH = 20 };
 
-/* An object's line has each of these that it has a figure for. */
+/* The ACTIVITY column shows each of these figures that the object has. */
 static const struct {
     const char *key, *before, *after;
     bool hide_zero;

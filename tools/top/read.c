@@ -1,8 +1,14 @@
-/* Each handle is closed at once, so that watching keeps no object alive. */
+/*
+ * Reading every object's counters for `tenshm top`. Each handle is closed at once, so that watching
+ * keeps no object alive.
+ */
 #include <inttypes.h>
 #include <math.h>
 
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/errors.h"
+#include "tools/common/output.h"
 #include "top.h"
 
 #define COUNT(value) ((json_int_t)(value))
@@ -61,7 +67,7 @@ static json_t *server_counters(const char *name)
                      COUNT(stats.version), "alive", stats.alive);
 }
 
-/* NULL if the object has just gone, or is damaged. */
+/* Gives NULL if the object has just gone, or is damaged. */
 static json_t *counters_of(const struct tenshm_observation *seen)
 {
     switch (seen->object.kind) {
@@ -80,8 +86,8 @@ static json_t *counters_of(const struct tenshm_observation *seen)
     }
 }
 
-/* How much a counter has risen, or NaN. */
-static double rise(const json_t *now, const json_t *before, const char *counter)
+/* How much a counter has risen, or NaN if the earlier reading lacks it. */
+static double increase(const json_t *now, const json_t *before, const char *counter)
 {
     const json_t *old = json_object_get(before, counter);
     return old ? json_number_value(json_object_get(now, counter)) - json_number_value(old) : NAN;
@@ -97,16 +103,16 @@ static void add_rates(json_t *object, const json_t *before, double seconds)
     for (size_t i = 0; i < TSM_COUNT(rates); i++)
         if (json_object_get(object, rates[i][0]))
             json_object_set_new(object, rates[i][1],
-                                cli_json_number(rise(object, before, rates[i][0]) / seconds));
+                                cli_json_number(increase(object, before, rates[i][0]) / seconds));
     if (json_object_get(object, "batches"))
-        json_object_set_new(
-            object, "mean_batch_rows",
-            cli_json_number(rise(object, before, "rows") / rise(object, before, "batches")));
+        json_object_set_new(object, "mean_batch_rows",
+                            cli_json_number(increase(object, before, "rows") /
+                                            increase(object, before, "batches")));
 }
 
-static json_t *describe(const struct tenshm_observation *seen)
+static json_t *observation_json(const struct tenshm_observation *seen)
 {
-    json_t *object = data_object_json(&seen->object), *holders = json_array();
+    json_t *object = describe_object_json(&seen->object), *holders = json_array();
     for (size_t i = 0; i < seen->holder_count; i++)
         json_array_append_new(holders, json_integer(seen->holders[i]));
     json_object_set_new(object, "id", json_sprintf("%016" PRIx64, seen->object.id));
@@ -131,7 +137,7 @@ int top_read(const json_t *earlier, double seconds, json_t **out)
     for (size_t i = 0; i < json_array_size(earlier); i++)
         json_object_set(by_id, id_of(json_array_get(earlier, i)), json_array_get(earlier, i));
     for (size_t i = 0; i < count; i++) {
-        json_t *object = describe(&seen[i]);
+        json_t *object = observation_json(&seen[i]);
         if (json_array_append_new(objects, object) < 0)
             return cli_fail_memory();
         add_rates(object, json_object_get(by_id, id_of(object)), seconds);

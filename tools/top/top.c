@@ -1,3 +1,4 @@
+/* `tenshm top`: its options, and the loop that reads and shows the namespace at each interval. */
 #include "top.h"
 
 #include <math.h>
@@ -5,6 +6,12 @@
 #include <sys/ioctl.h>
 #include <time.h>
 
+#include "core/util.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "tools/verbs/verbs.h"
 
 #define FIRST_INTERVAL 0.5
@@ -17,7 +24,7 @@
 
 struct top {
     double interval; /* 0 if none was given. */
-    uint64_t count;  /* Likewise. */
+    uint64_t count;  /* 0 if none was given. */
     bool json, live;
 };
 
@@ -72,7 +79,7 @@ static int show(const struct top *top, json_t *objects, double seconds)
     return 0;
 }
 
-/* False after Ctrl-C. */
+/* Gives false if Ctrl-C cut the sleep short. */
 static bool sleep_until(double deadline)
 {
     while (!cli_interrupted() && cli_now() < deadline)
@@ -88,7 +95,7 @@ int verb_top(int argc, char **argv)
     if (top.count == 0)
         top.count = top.live || top.interval > 0 ? UINT64_MAX : 1;
     double interval = top.interval > 0 ? top.interval : 1;
-    /* So that the screen is left in order. */
+    /* Catch Ctrl-C, so that it cannot leave the terminal with line wrapping turned off. */
     cli_catch_interrupts(NULL);
     setvbuf(stdout, NULL, _IOFBF, 1 << 16);
 

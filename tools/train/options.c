@@ -1,7 +1,10 @@
 /* The command line of `tenshm train`. */
 #include <string.h>
 
+#include "core/util.h"
+#include "tools/common/errors.h"
 #include "tools/common/model-options.h"
+#include "tools/common/options.h"
 #include "train.h"
 
 enum {
@@ -64,13 +67,13 @@ static const struct argp_option option_table[] = {
     {0},
 };
 
-struct parse {
+struct train_parser {
     struct train_request *request;
     struct tenshm_dense_options model;
 };
 
-/* Gives a list that has room for `count` items. */
-static void *grown(const void *list, size_t count, size_t size)
+/* Resize a list to hold `count` items of `size` bytes. */
+static void *resize_or_exit(const void *list, size_t count, size_t size)
 {
     void *larger = reallocarray((void *)list, count, size);
     if (!larger)
@@ -86,11 +89,14 @@ static size_t items_in(const char *text)
     return count;
 }
 
-/* The next item of a list, which is left as it was for `ps` to show. Release it with free(). */
+/*
+ * Give a copy of the next item of a comma-separated list, and advance `*text`. The list is not cut
+ * in place, because `ps` shows it. Release the copy with free().
+ */
 static char *next_item(const char **text)
 {
     size_t length = strcspn(*text, ",");
-    char *item = grown(NULL, length + 1, 1);
+    char *item = resize_or_exit(NULL, length + 1, 1);
     *(char *)mempcpy(item, *text, length) = '\0';
     *text += length + 1;
     return item;
@@ -107,7 +113,7 @@ static double parse_rate(const char *option, const char *text)
 static void add_rates(const char *option, const char *text, const double **list, size_t *count)
 {
     size_t total = *count + items_in(text);
-    double *rates = grown(*list, total, sizeof(*rates));
+    double *rates = resize_or_exit(*list, total, sizeof(*rates));
     for (*list = rates; *count < total; ++*count) {
         TSM_AUTO_FREE char *item = next_item(&text);
         rates[*count] = parse_rate(option, item);
@@ -118,7 +124,7 @@ static void add_counts(const char *option, const char *text, uint64_t least, uin
                        const uint64_t **list, size_t *count)
 {
     size_t total = *count + items_in(text);
-    uint64_t *counts = grown(*list, total, sizeof(*counts));
+    uint64_t *counts = resize_or_exit(*list, total, sizeof(*counts));
     for (*list = counts; *count < total; ++*count) {
         TSM_AUTO_FREE char *item = next_item(&text);
         counts[*count] = cli_parse_count(option, item, least, most);
@@ -127,7 +133,8 @@ static void add_counts(const char *option, const char *text, uint64_t least, uin
 
 static void add_hidden(struct tenshm_train_options *options, const char *text)
 {
-    struct tenshm_hidden *list = grown(options->hidden, options->hidden_count + 1, sizeof(*list));
+    struct tenshm_hidden *list =
+        resize_or_exit(options->hidden, options->hidden_count + 1, sizeof(*list));
     options->hidden = list;
     struct tenshm_hidden *hidden = &list[options->hidden_count++];
     *hidden = (struct tenshm_hidden){0};
@@ -170,7 +177,7 @@ static error_t parse_training(int key, const char *value, struct tenshm_train_op
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
-    struct parse *parse = state->input;
+    struct train_parser *parse = state->input;
     struct train_request *request = parse->request;
     struct tenshm_train_options *options = &request->options;
     if (key == ARGP_KEY_INIT)
@@ -209,7 +216,7 @@ static const char doc[] =
     "  tenshm train fashion --input-scale 1/255 --hidden 512,512 --hidden 256 \\\n"
     "      --lr 1e-3,3e-4 --seed 0,1 --epochs 5 --test fashion-test --out sweep";
 
-/* The options of the verbs that run a model, but for --tf32. */
+/* Copy model_options into `table`, leaving out --tf32: training is always in fp32. */
 static struct argp model_options_in_fp32(struct argp_option table[static MAX_MODEL_OPTIONS])
 {
     struct argp parser = *model_options->argp;
@@ -231,9 +238,9 @@ void train_parse(int argc, char **argv, struct train_request *request)
     const struct argp model = model_options_in_fp32(table);
     const struct argp_child children[] = {{&model, 0, "The model:", 1}, {0}};
     const struct argp argp = {option_table, parse_option, "DATASET", doc, children};
-    struct parse parse = {request};
+    struct train_parser parse = {request};
     struct cli_operands operands = cli_parse(&argp, argc, argv, &parse, 1, 1);
-    request->dataset = operands.at[0];
+    request->dataset = operands.items[0];
     request->json = operands.json;
     if (options->resume && (!options->out || options->replace))
         cli_misuse("--resume needs the sweep's folder as --out, and no --replace");

@@ -1,25 +1,29 @@
-/* The ring's metrics, as a table or as JSON lines. */
+/* What `tenshm train` prints: the trainer's metrics, as a table or as JSON lines. */
 #include <inttypes.h>
 #include <limits.h>
 #include <math.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
+#include "core/util.h"
+#include "tools/common/clock.h"
+#include "tools/common/errors.h"
+#include "tools/common/output.h"
 #include "train.h"
 
 #define ROW_FORMAT "%5s  %-14s %8s %8s %5s  %6s  %9s %8s  %9s %8s"
 
-static struct cli_short figure(const char *format, double value)
+static struct cli_string format_number(const char *format, double value)
 {
-    struct cli_short shown = {"-"};
+    struct cli_string shown = {"-"};
     if (isfinite(value))
         snprintf(shown.text, sizeof(shown.text), format, value);
     return shown;
 }
 
-static struct cli_short widths_of(const struct tenshm_hidden *hidden)
+static struct cli_string widths_of(const struct tenshm_hidden *hidden)
 {
-    struct cli_short shown = {"none"};
+    struct cli_string shown = {"none"};
     size_t used = 0;
     for (size_t i = 0; i < hidden->count && used < sizeof(shown.text); i++)
         used += snprintf(shown.text + used, sizeof(shown.text) - used, "%s%" PRIu64, i ? "," : "",
@@ -41,12 +45,15 @@ static void print_row(const struct train_report *report, size_t index)
     const struct train_row *row = &report->rows[index];
     char seed[32];
     snprintf(seed, sizeof(seed), "%" PRIu64, trial->seed);
-    printf(ROW_FORMAT "%s\n", figure("%.0f", (double)index).text, widths_of(&trial->hidden).text,
-           figure("%.3g", trial->learning_rate).text, figure("%.3g", trial->weight_decay).text,
-           seed, figure(row->epochs == floor(row->epochs) ? "%.0f" : "%.2f", row->epochs).text,
-           figure("%#.4g", row->train.loss).text, figure("%.2f%%", 100 * row->train.accuracy).text,
-           figure("%#.4g", trial->test.loss).text,
-           figure("%.2f%%", 100 * trial->test.accuracy).text, trial->diverged ? "  diverged" : "");
+    printf(ROW_FORMAT "%s\n", format_number("%.0f", (double)index).text,
+           widths_of(&trial->hidden).text, format_number("%.3g", trial->learning_rate).text,
+           format_number("%.3g", trial->weight_decay).text, seed,
+           format_number(row->epochs == floor(row->epochs) ? "%.0f" : "%.2f", row->epochs).text,
+           format_number("%#.4g", row->train.loss).text,
+           format_number("%.2f%%", 100 * row->train.accuracy).text,
+           format_number("%#.4g", trial->test.loss).text,
+           format_number("%.2f%%", 100 * trial->test.accuracy).text,
+           trial->diverged ? "  diverged" : "");
 }
 
 static void erase_table(struct train_report *report)
@@ -56,7 +63,7 @@ static void erase_table(struct train_report *report)
     report->drawn = 0;
 }
 
-/* Lines that wrapped or scrolled away could not be erased, so it keeps to the window. */
+/* The table is cut to fit the window, as lines that wrap or scroll away cannot be erased. */
 static void draw_table(struct train_report *report)
 {
     struct winsize window = {0};
@@ -73,7 +80,7 @@ static void draw_table(struct train_report *report)
     report->drawn = 1 + shown + (shown < report->count);
 }
 
-/* Takes over `line`. */
+/* Add the trial's settings to `line`, print it, and release it. */
 static int print_with_settings(const struct tenshm_trial *trial, json_t *line)
 {
     json_t *hidden = json_array();
@@ -100,7 +107,7 @@ static bool is_event(const json_t *line, const char *event)
 static int take_message(struct train_report *report, const struct tenshm_message *message)
 {
     json_auto_t *line = json_loadb(message->data, message->size, 0, NULL);
-    /* Anyone can put to a ring that has a name. */
+    /* Any process can put a message in a named ring, so ignore one that makes no sense. */
     if (!line || message->tag >= report->count)
         return 0;
     const struct tenshm_trial *trial = &report->trials[message->tag];

@@ -1,19 +1,25 @@
+/* `tenshm train`: open the data, run the trainer to its end or to Ctrl-C, and save its results. */
 #include "train.h"
 
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
 
+#include "core/util.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
+#include "tools/common/output.h"
 #include "tools/verbs/verbs.h"
 
-struct sweep {
+struct train_run {
     struct train_request request;
     struct tenshm_dataset *init;
     struct tenshm_trainer *trainer;
     struct train_report report;
 };
 
-static void close_sweep(struct sweep *sweep)
+static void close_sweep(struct train_run *sweep)
 {
     const struct tenshm_train_options *options = &sweep->request.options;
     train_report_free(&sweep->report);
@@ -25,7 +31,7 @@ static void close_sweep(struct sweep *sweep)
     train_request_free(&sweep->request);
 }
 
-/* Data that is on a GPU is trained on there, whichever GPU is first. */
+/* If the dataset is on a GPU, TENSHM_AUTO means that GPU and not the first one. */
 static int choose_device(struct tenshm_train_options *options)
 {
     int held_on = tenshm_dataset_device(options->dataset);
@@ -36,7 +42,7 @@ static int choose_device(struct tenshm_train_options *options)
     return 0;
 }
 
-static int start(struct sweep *sweep)
+static int start(struct train_run *sweep)
 {
     const struct train_request *request = &sweep->request;
     struct tenshm_train_options *options = &sweep->request.options;
@@ -57,7 +63,7 @@ static int start(struct sweep *sweep)
     return train_report_start(&sweep->report, request, sweep->trainer);
 }
 
-static int train(struct sweep *sweep)
+static int train(struct train_run *sweep)
 {
     for (int more = 1; more && !cli_interrupted();) {
         CLI_TRY(more = tenshm_trainer_advance(sweep->trainer));
@@ -66,7 +72,7 @@ static int train(struct sweep *sweep)
     return 0;
 }
 
-static void say_what_is_kept(const struct sweep *sweep)
+static void say_what_is_kept(const struct train_run *sweep)
 {
     uint64_t epochs = 0;
     for (size_t i = 0; i < sweep->report.count; i++)
@@ -76,7 +82,7 @@ static void say_what_is_kept(const struct sweep *sweep)
                 sweep->request.options.out);
 }
 
-static int check_survivors(const struct train_report *report)
+static int fail_if_all_diverged(const struct train_report *report)
 {
     for (size_t i = 0; i < report->count; i++)
         if (!report->trials[i].diverged)
@@ -87,10 +93,10 @@ static int check_survivors(const struct train_report *report)
 
 int verb_train(int argc, char **argv)
 {
-    TSM_CLEANUP(close_sweep) struct sweep sweep = {0};
+    TSM_CLEANUP(close_sweep) struct train_run sweep = {0};
     train_parse(argc, argv, &sweep.request);
     cli_catch_interrupts(NULL);
-    /* If the reader of the output leaves, the work is saved first. */
+    /* If the reader of the output goes away, the work must still be saved. */
     signal(SIGPIPE, SIG_IGN);
     CLI_TRY(start(&sweep));
     int code = train(&sweep);
@@ -98,14 +104,14 @@ int verb_train(int argc, char **argv)
     int saved = tenshm_trainer_save(sweep.trainer);
     if (code < 0 && !cli_interrupted())
         return cli_fail(-code, "%s", cause ? cause : "out of memory");
-    /* Said here, since after Ctrl-C the command dies without a word. */
+    /* Print this error here, because after Ctrl-C cli_finish() prints nothing. */
     if (saved < 0) {
         cli_say("%s", tenshm_error());
         return CLI_FAILURE;
     }
     CLI_TRY(train_report_end(&sweep.report));
     if (!cli_interrupted())
-        return check_survivors(&sweep.report);
+        return fail_if_all_diverged(&sweep.report);
     fflush(stdout);
     say_what_is_kept(&sweep);
     return -EINTR;

@@ -4,13 +4,18 @@
 #include <math.h>
 #include <string.h>
 
+#include "tools/common/output.h"
+
 uint64_t element_size(const struct tenshm_array *array)
 {
     return array->numpy_dtype ? array->shape[array->ndim - 1]
                               : (tenshm_dtype_bits(array->dtype) + 7) / 8;
 }
 
-/* Spares most floats the tries that would fail, each of which prints and parses. */
+/*
+ * Estimate how many digits a float needs to be read back exactly. print_real() starts from this
+ * estimate, because each of its tries has to print and parse the number.
+ */
 static int fewest_float_digits(double value)
 {
     int digits = FLT_DIG;

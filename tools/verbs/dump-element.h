@@ -1,10 +1,10 @@
-/* An array's elements as text. */
+/* How `tenshm dump` prints one element of an array, for each dtype. */
 #pragma once
 
-#include "tools/common/cli.h"
+#include "tenshm.h"
 
-/* Bytes in what element_print() takes: an element, or one byte of elements that are smaller. */
+/* The bytes that element_print() reads: one element, or one byte if elements are smaller. */
 uint64_t element_size(const struct tenshm_array *array);
 
-/* Numbers get digits enough to read back exactly. What has no plain form is in hexadecimal. */
+/* A number gets enough digits to be read back exactly. Other types may be in hexadecimal. */
 void element_print(const struct tenshm_array *array, const unsigned char *bytes);

@@ -1,18 +1,24 @@
+/* `tenshm dump`: print an array's values as text, or write them as raw bytes or an .npy file. */
 #include <inttypes.h>
 #include <string.h>
 
+#include "core/util.h"
+#include "dump-element.h"
 #include "tools/common/describe.h"
-#include "tools/verbs/dump-element.h"
+#include "tools/common/errors.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 enum { KEY_RAW = 0x100, KEY_NPY, KEY_ROWS };
 enum { WINDOW = 1 << 20, TERMINAL_LINES = 30, TERMINAL_VALUES = 32, TERMINAL_BYTES = 200 };
 
 struct dump {
-    int form; /* KEY_RAW, KEY_NPY, or 0 for text. */
+    int format; /* KEY_RAW, KEY_NPY, or 0 for text. */
     bool has_rows, abridged;
     uint64_t first_row, end_row;
-    /* A copy of part of a GPU's memory. */
+    /* The window is a copy, in host memory, of the part of a GPU's memory being printed. */
     unsigned char *window;
     const char *window_start;
     uint64_t window_size;
@@ -45,10 +51,10 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
         parse_rows(dump, value);
     else if (key != KEY_RAW && key != KEY_NPY)
         return ARGP_ERR_UNKNOWN;
-    else if (dump->form && dump->form != key)
+    else if (dump->format && dump->format != key)
         cli_misuse("give --raw or --npy, not both");
     else
-        dump->form = key;
+        dump->format = key;
     return 0;
 }
 
@@ -58,7 +64,10 @@ static const struct argp argp = {
     "each line. A terminal gets only the start of each array, unless --rows is given.\v"
     "Example:\n  tenshm dump train y --rows 0:10\n  tenshm dump train x --npy > x.npy"};
 
-/* `size` bytes at `at`, in host memory. From a GPU it reads ahead, but never past `end`. */
+/*
+ * Point `*out` at `size` bytes from `at`, in host memory. Bytes on a GPU are copied to the window,
+ * which reads ahead, but never past `end`.
+ */
 static int fetch(struct dump *dump, int device, const char *at, uint64_t size, const char *end,
                  const unsigned char **out)
 {
@@ -85,7 +94,7 @@ static int fetch_data(struct dump *dump, const struct tenshm_array *array, uint6
 }
 
 /* Narrow an array to some of its rows, or a ragged one to the values of some of its records. */
-static int take_rows(struct tenshm_array *array, uint64_t first, uint64_t end)
+static int narrow_to_rows(struct tenshm_array *array, uint64_t first, uint64_t end)
 {
     if (array->ragged) {
         int64_t bounds[2];
@@ -145,8 +154,11 @@ static unsigned count_axes(const struct tenshm_array *array)
     return array->ndim - (array->numpy_dtype != NULL);
 }
 
-/* Whether there is no point in going on to line `line` of `lines`. */
-static bool stops_at(const struct dump *dump, uint64_t line, uint64_t lines)
+/*
+ * Whether to stop before line `line` of `lines`: either the output has failed, or a terminal has
+ * had enough, in which case this says how many lines are left out.
+ */
+static bool should_stop(const struct dump *dump, uint64_t line, uint64_t lines)
 {
     if (!dump->abridged || line < TERMINAL_LINES)
         return ferror(stdout);
@@ -154,14 +166,17 @@ static bool stops_at(const struct dump *dump, uint64_t line, uint64_t lines)
     return true;
 }
 
-/* A line is the last axis, but a lone axis goes down the page. A blank line ends each matrix. */
+/*
+ * Each line holds the last axis, but an array with one axis has a line for each element. A blank
+ * line separates the matrices of an array with more than two axes.
+ */
 static int print_rows(struct dump *dump, const struct tenshm_array *array)
 {
     unsigned axes = count_axes(array);
     bool is_packed = tenshm_dtype_bits(array->dtype) < 8;
     uint64_t width = axes < 2 || is_packed ? 1 : array->shape[axes - 1];
     uint64_t lines = width ? count_elements(array) / width : 0;
-    for (uint64_t line = 0; line < lines && !stops_at(dump, line, lines); line++) {
+    for (uint64_t line = 0; line < lines && !should_stop(dump, line, lines); line++) {
         if (line > 0 && axes > 2 && !is_packed && line % array->shape[axes - 2] == 0)
             putchar('\n');
         CLI_TRY(print_line(dump, array, line * width, width));
@@ -182,9 +197,9 @@ static int print_string(struct dump *dump, const struct tenshm_array *record)
 static int print_records(struct dump *dump, const struct tenshm_array *array, uint64_t first,
                          uint64_t end)
 {
-    for (uint64_t i = first; i < end && !stops_at(dump, i - first, end - first); i++) {
+    for (uint64_t i = first; i < end && !should_stop(dump, i - first, end - first); i++) {
         struct tenshm_array record = *array;
-        CLI_TRY(take_rows(&record, i, i + 1));
+        CLI_TRY(narrow_to_rows(&record, i, i + 1));
         CLI_TRY(array->ragged == TENSHM_RAGGED_ARRAYS
                     ? print_line(dump, &record, 0, count_elements(&record))
                     : print_string(dump, &record));
@@ -199,29 +214,29 @@ static int dump_array(struct dump *dump, const struct tenshm_array *whole)
     if (dump->has_rows && dump->first_row >= rows)
         return cli_fail(ERANGE, "'%s' has %" PRIu64 " rows, counted from 0; choose among those",
                         whole->name, rows);
-    if (whole->ragged && !dump->form)
+    if (whole->ragged && !dump->format)
         return print_records(dump, whole, dump->first_row, end);
     struct tenshm_array array = *whole;
     if (dump->has_rows)
-        CLI_TRY(take_rows(&array, dump->first_row, end));
-    if (dump->form == KEY_NPY)
+        CLI_TRY(narrow_to_rows(&array, dump->first_row, end));
+    if (dump->format == KEY_NPY)
         return tenshm_array_save(&array, "-");
-    return dump->form == KEY_RAW ? write_raw(dump, &array) : print_rows(dump, &array);
+    return dump->format == KEY_RAW ? write_raw(dump, &array) : print_rows(dump, &array);
 }
 
 static int dump_all(struct dump *dump, const char *name, const struct tenshm_dataset *dataset)
 {
     size_t count;
     const struct tenshm_array *arrays = tenshm_dataset_arrays(dataset, &count);
-    if (dump->form && count != 1)
+    if (dump->format && count != 1)
         return cli_fail(EINVAL, "'%s' has %zu arrays; name one of those in `tenshm info %s`", name,
                         count, name);
     for (size_t i = 0; i < count; i++) {
-        if (!dump->form) {
+        if (!dump->format) {
             fputs(i ? "\n# " : "# ", stdout);
             cli_put_text(stdout, arrays[i].name);
             fputs(": ", stdout);
-            data_print_type(&arrays[i]);
+            describe_print_type(&arrays[i]);
             putchar('\n');
         }
         CLI_TRY(dump_array(dump, &arrays[i]));
@@ -237,12 +252,12 @@ static void release_dump(struct dump *dump)
 int verb_dump(int argc, char **argv)
 {
     TSM_CLEANUP(release_dump) struct dump dump = {.end_row = UINT64_MAX};
-    char **operands = cli_parse(&argp, argc, argv, &dump, 1, 2).at;
-    if (dump.form && isatty(STDOUT_FILENO))
+    char **operands = cli_parse(&argp, argc, argv, &dump, 1, 2).items;
+    if (dump.format && isatty(STDOUT_FILENO))
         cli_misuse("bytes would garble the terminal; send them to a file or a pipe");
     dump.abridged = !dump.has_rows && isatty(STDOUT_FILENO);
-    TSM_CLEANUP(data_close) struct data_object object = {0};
-    CLI_TRY(data_open(operands[0], true, &object));
+    TSM_CLEANUP(arrays_close) struct opened_arrays object = {0};
+    CLI_TRY(arrays_open(operands[0], true, &object));
     if (!operands[1])
         return dump_all(&dump, operands[0], object.contents);
     const struct tenshm_array *array = tenshm_dataset_array(object.contents, operands[1]);

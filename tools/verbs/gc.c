@@ -1,4 +1,7 @@
-#include "tools/common/cli.h"
+/* `tenshm gc`: remove what dead processes left. */
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 static const struct argp argp = {

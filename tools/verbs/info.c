@@ -1,6 +1,12 @@
+/* `tenshm info`: describe one object. */
 #include <inttypes.h>
 
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/errors.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 enum { WIDEST_NAME_COLUMN = 60 };
@@ -24,7 +30,7 @@ static void print_arrays(const struct tenshm_dataset *dataset)
         cli_put_text(stdout, arrays[i].name);
         printf("%*s  %9s  ", padding > 0 ? padding : 0, "",
                cli_size(tenshm_array_bytes(&arrays[i])).text);
-        data_print_type(&arrays[i]);
+        describe_print_type(&arrays[i]);
         putchar('\n');
     }
 }
@@ -44,7 +50,7 @@ static void print_metadata(const struct tenshm_dataset *dataset)
     }
 }
 
-static void print_contents(const struct data_object *opened)
+static void print_contents(const struct opened_arrays *opened)
 {
     const struct tenshm_dataset *dataset = opened->contents;
     if (opened->weights)
@@ -55,7 +61,7 @@ static void print_contents(const struct data_object *opened)
         printf("pinning:  %s in RAM; each process that uses a GPU registers it with CUDA\n",
                tenshm_dataset_pinned(dataset) & TENSHM_PIN_RAM ? "locked" : "not locked");
     fputs("contents: ", stdout);
-    data_print_summary(dataset);
+    describe_print_summary(dataset);
     putchar('\n');
     print_arrays(dataset);
     print_metadata(dataset);
@@ -64,17 +70,17 @@ static void print_contents(const struct data_object *opened)
 int verb_info(int argc, char **argv)
 {
     struct cli_operands operands = cli_parse(&argp, argc, argv, NULL, 1, 1);
-    const char *name = operands.at[0];
+    const char *name = operands.items[0];
     struct tenshm_object object;
     CLI_TRY(tenshm_inspect(name, &object));
-    TSM_CLEANUP(data_close) struct data_object opened = {0};
+    TSM_CLEANUP(arrays_close) struct opened_arrays opened = {0};
     if (object.kind == TENSHM_DATASET || object.kind == TENSHM_WEIGHTS)
-        CLI_TRY(data_open(name, false, &opened));
+        CLI_TRY(arrays_open(name, false, &opened));
     if (operands.json)
-        return cli_print_json(data_describe_json(&object, &opened));
+        return cli_print_json(describe_fully_json(&object, &opened));
 
     printf("name:     %s\nkind:     %s\nstate:    %s\npath:     %s\nmemory:   %s shared",
-           object.name, tenshm_kind_name(object.kind), data_state(&object), object.path,
+           object.name, tenshm_kind_name(object.kind), describe_state(&object), object.path,
            cli_size(object.host_bytes).text);
     if (object.device_bytes)
         printf(", %s on a GPU", cli_size(object.device_bytes).text);

@@ -1,9 +1,18 @@
+/* `tenshm load`: load files into a dataset. */
+#include <stdio.h>
+
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/errors.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
+#include "tools/common/progress.h"
+#include "tools/common/sources.h"
 #include "verbs.h"
 
 enum { KEY_RAW = 0x100, KEY_REPLACE, KEY_PIN, KEY_WRITABLE, KEY_PUBLIC };
 
-struct load {
+struct load_settings {
     struct tenshm_load_options options;
     const char *raw;
 };
@@ -23,7 +32,7 @@ static const struct argp_option options[] = {
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
-    struct load *load = state->input;
+    struct load_settings *load = state->input;
     struct tenshm_dataset_options *dataset = &load->options.dataset;
     if (key == KEY_RAW)
         load->raw = value;
@@ -49,21 +58,21 @@ static const struct argp argp = {
     "or a folder; or - for standard input. Loading the same, unchanged files again does nothing.\v"
     "Example:\n  tenshm load train x=train-images-idx3-ubyte.gz y=train-labels-idx1-ubyte.gz"};
 
-static int report(const char *name, const struct data_object *loaded, bool json)
+static int report(const char *name, const struct opened_arrays *loaded, bool json)
 {
     bool on_host = tenshm_dataset_device(loaded->dataset) == TENSHM_HOST;
     bool locked = on_host && tenshm_dataset_pin(loaded->dataset, TENSHM_PIN_RAM, TENSHM_HOST) == 0;
     if (json)
-        return data_print_json(name, loaded);
+        return describe_print_json(name, loaded);
     printf("%s: ", name);
-    data_print_summary(loaded->dataset);
+    describe_print_summary(loaded->dataset);
     puts(!on_host ? "" : locked ? ", locked in RAM" : ", not locked in RAM (--pin says why)");
     return 0;
 }
 
 int verb_load(int argc, char **argv)
 {
-    struct load load = {.options.dataset.flags = TENSHM_KEEP};
+    struct load_settings load = {.options.dataset.flags = TENSHM_KEEP};
     struct cli_operands operands = cli_parse(&argp, argc, argv, &load, 2, CLI_ANY_NUMBER);
     int *device = &load.options.dataset.device;
     if (*device == TENSHM_AUTO)
@@ -71,15 +80,15 @@ int verb_load(int argc, char **argv)
     if (*device != TENSHM_HOST && load.options.must_lock)
         cli_misuse("--pin is for host memory; leave it out with --device cuda");
     TSM_AUTO_FREE struct tenshm_source *sources = NULL;
-    CLI_TRY(data_parse_sources(operands.at + 1, operands.count - 1, load.raw, &sources));
+    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, load.raw, &sources));
     CLI_TRY(tenshm_device_shrink_context(*device));
 
-    TSM_CLEANUP(data_close) struct data_object loaded = {0};
-    load.options.progress = data_progress_start("loading");
-    int code = tenshm_dataset_load(operands.at[0], sources, operands.count - 1, &load.options,
+    TSM_CLEANUP(arrays_close) struct opened_arrays loaded = {0};
+    load.options.progress = progress_start("loading");
+    int code = tenshm_dataset_load(operands.items[0], sources, operands.count - 1, &load.options,
                                    TENSHM_FOREVER, &loaded.dataset);
-    data_progress_end();
+    progress_end();
     CLI_TRY(code);
     loaded.contents = loaded.dataset;
-    return report(operands.at[0], &loaded, operands.json);
+    return report(operands.items[0], &loaded, operands.json);
 }

@@ -1,4 +1,9 @@
+/* `tenshm ls`: list the objects of the namespace. */
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 static const struct argp argp = {
@@ -11,7 +16,7 @@ static int print_json(const struct tenshm_object *objects, size_t count)
 {
     json_auto_t *list = json_array();
     for (size_t i = 0; i < count; i++) {
-        if (json_array_append_new(list, data_object_json(&objects[i])) < 0)
+        if (json_array_append_new(list, describe_object_json(&objects[i])) < 0)
             return cli_fail_memory();
     }
     return cli_print_json(json_incref(list));
@@ -40,9 +45,10 @@ int verb_ls(int argc, char **argv)
         print_row(width, "NAME", "KIND", "HOST", "GPU", "STATE");
     for (size_t i = 0; i < count; i++) {
         const struct tenshm_object *object = &objects[i];
-        print_row(
-            width, object->name, tenshm_kind_name(object->kind), cli_size(object->host_bytes).text,
-            object->device_bytes ? cli_size(object->device_bytes).text : "-", data_state(object));
+        print_row(width, object->name, tenshm_kind_name(object->kind),
+                  cli_size(object->host_bytes).text,
+                  object->device_bytes ? cli_size(object->device_bytes).text : "-",
+                  describe_state(object));
     }
     return 0;
 }

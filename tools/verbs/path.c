@@ -1,6 +1,11 @@
+/* `tenshm path`: print the path of the file that holds an object. */
+#include <stdio.h>
 #include <string.h>
 
-#include "tools/common/describe.h"
+#include "core/util.h"
+#include "tools/common/errors.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
 #include "verbs.h"
 
 static const struct argp argp = {
@@ -18,7 +23,7 @@ static const char *without_namespace(const char *name)
 
 int verb_path(int argc, char **argv)
 {
-    const char *name = cli_parse(&argp, argc, argv, NULL, 1, 1).at[0];
+    const char *name = cli_parse(&argp, argc, argv, NULL, 1, 1).items[0];
     struct tenshm_object object;
     CLI_TRY(tenshm_inspect(name, &object));
     if (object.device_bytes)
@@ -28,8 +33,8 @@ int verb_path(int argc, char **argv)
         puts(object.path);
         return 0;
     }
-    TSM_CLEANUP(data_close) struct data_object weights = {0};
-    CLI_TRY(data_open(name, false, &weights));
+    TSM_CLEANUP(arrays_close) struct opened_arrays weights = {0};
+    CLI_TRY(arrays_open(name, false, &weights));
     int prefix = (int)(strlen(object.path) - strlen(without_namespace(object.name)));
     printf("%.*s%s\n", prefix, object.path,
            without_namespace(tenshm_dataset_name(weights.contents)));

@@ -1,16 +1,25 @@
+/* `tenshm publish`: make files the next version of some weights. */
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/device.h"
+#include "tools/common/errors.h"
 #include "tools/common/model-options.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
+#include "tools/common/progress.h"
+#include "tools/common/sources.h"
 #include "verbs.h"
 
-/* The first ones are recorded as metadata, under these keys. */
+/* The first four options are recorded in the weights' metadata, under `note_keys`. */
 enum { KEY_ACTIVATION = 0x100, KEY_OUTPUT_ACTIVATION, KEY_LAYERS, KEY_INPUT_SCALE, KEY_REPLACE };
 static const char *const note_keys[] = {"activation", "output_activation", "layers", "input_scale"};
 
-struct publish {
+struct publish_settings {
     struct tenshm_load_options options;
-    const char *settings[TSM_COUNT(note_keys)];
+    const char *note_values[TSM_COUNT(note_keys)];
     char scale[32];
 };
 
@@ -31,7 +40,7 @@ static const struct argp_option options[] = {
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
-    struct publish *publish = state->input;
+    struct publish_settings *publish = state->input;
     if (key == KEY_ACTIVATION || key == KEY_OUTPUT_ACTIVATION)
         model_parse_activation(key == KEY_ACTIVATION ? "--activation" : "--output-activation",
                                value);
@@ -40,7 +49,7 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
         value = publish->scale;
     }
     if (key >= KEY_ACTIVATION && key <= KEY_INPUT_SCALE)
-        publish->settings[key - KEY_ACTIVATION] = value;
+        publish->note_values[key - KEY_ACTIVATION] = value;
     else if (key == KEY_REPLACE)
         publish->options.dataset.flags |= TENSHM_REPLACE;
     else if (key == CLI_KEY_DEVICE)
@@ -57,7 +66,7 @@ static const struct argp argp = {
     "metadata and the options that record something carry over to later versions.\v"
     "Example:\n  tenshm publish policy epoch-3.safetensors --activation relu"};
 
-/* Weights that exist stay where they are, and finding that out starts no CUDA. */
+/* Existing weights stay on their device. That is found without starting CUDA. */
 static int choose_device(const char *name, struct tenshm_dataset_options *wanted)
 {
     struct tenshm_object existing;
@@ -78,29 +87,29 @@ static int choose_device(const char *name, struct tenshm_dataset_options *wanted
 int verb_publish(int argc, char **argv)
 {
     struct tenshm_note notes[TSM_COUNT(note_keys)];
-    struct publish publish = {.options.dataset = {TENSHM_KEEP, TENSHM_AUTO, notes}};
+    struct publish_settings publish = {.options.dataset = {TENSHM_KEEP, TENSHM_AUTO, notes}};
     struct cli_operands operands = cli_parse(&argp, argc, argv, &publish, 2, CLI_ANY_NUMBER);
     for (size_t i = 0; i < TSM_COUNT(note_keys); i++) {
-        if (publish.settings[i])
+        if (publish.note_values[i])
             notes[publish.options.dataset.metadata_count++] =
-                (struct tenshm_note){note_keys[i], publish.settings[i]};
+                (struct tenshm_note){note_keys[i], publish.note_values[i]};
     }
-    const char *name = operands.at[0];
+    const char *name = operands.items[0];
     TSM_AUTO_FREE struct tenshm_source *sources = NULL;
-    CLI_TRY(data_parse_sources(operands.at + 1, operands.count - 1, NULL, &sources));
+    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, NULL, &sources));
     CLI_TRY(choose_device(name, &publish.options.dataset));
 
-    TSM_CLEANUP(data_close) struct data_object published = {0};
-    publish.options.progress = data_progress_start("reading");
+    TSM_CLEANUP(arrays_close) struct opened_arrays published = {0};
+    publish.options.progress = progress_start("reading");
     int code = tenshm_weights_load(name, sources, operands.count - 1, &publish.options,
                                    &published.weights);
-    data_progress_end();
+    progress_end();
     CLI_TRY(code);
     published.contents = tenshm_weights_describe(published.weights);
     if (operands.json)
-        return data_print_json(name, &published);
+        return describe_print_json(name, &published);
     printf("%s: version %" PRIu64 ", ", name, tenshm_weights_version(published.weights));
-    data_print_summary(published.contents);
+    describe_print_summary(published.contents);
     putchar('\n');
     return 0;
 }

@@ -1,4 +1,6 @@
-#include "tools/common/cli.h"
+/* `tenshm rm`: remove objects. */
+#include "tools/common/errors.h"
+#include "tools/common/options.h"
 #include "verbs.h"
 
 static const struct argp_option options[] = {
@@ -27,7 +29,7 @@ int verb_rm(int argc, char **argv)
     struct cli_operands names = cli_parse(&argp, argc, argv, &force, 1, CLI_ANY_NUMBER);
     int status = 0;
     for (size_t i = 0; i < names.count; i++) {
-        int code = tenshm_remove(names.at[i]);
+        int code = tenshm_remove(names.items[i]);
         if (code < 0 && !(force && code == -ENOENT)) {
             cli_say("%s", tenshm_error());
             status = CLI_FAILURE;

@@ -1,19 +1,24 @@
+/* `tenshm run`: run copies of a program, and pass signals on to them. */
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/signalfd.h>
 
-#include "tools/common/cli.h"
+#include "core/util.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 enum { KEY_RESTART = 0x100 };
 
-struct run {
+struct run_state {
     struct tenshm_pool_options options;
     bool json;
     struct tenshm_pool *pool;
     unsigned succeeded;
-    int ending_signal; /* The one by which the user asked for an end, or 0. */
+    int ending_signal; /* The signal by which the user asked the workers to end, or 0. */
 };
 
 static const struct argp_option options[] = {
@@ -26,7 +31,7 @@ static const struct argp_option options[] = {
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
-    struct run *run = state->input;
+    struct run_state *run = state->input;
     if (key == 'n')
         run->options.workers = cli_parse_count("--workers", value, 1, TENSHM_MAX_WORKERS);
     else if (key == KEY_RESTART)
@@ -43,7 +48,10 @@ static const struct argp argp = {
     "It fails if any rank does.\v"
     "Example:\n  tenshm run -n 8 --restart -- python actor.py"};
 
-/* Signals are read, and not handled, so that none can slip in just before a wait. */
+/*
+ * Signals are read from a signalfd. With a handler, one could arrive just before the wait starts,
+ * and be missed.
+ */
 static int open_signals(void)
 {
     static const int passed_on[] = {SIGINT,  SIGTERM, SIGHUP,  SIGQUIT,
@@ -51,15 +59,16 @@ static int open_signals(void)
     sigset_t set;
     sigemptyset(&set);
     for (size_t i = 0; i < TSM_COUNT(passed_on); i++)
-        if (cli_heeds(passed_on[i]))
+        if (cli_handles_signal(passed_on[i]))
             sigaddset(&set, passed_on[i]);
     sigprocmask(SIG_BLOCK, &set, NULL);
-    signal(SIGINT, SIG_DFL); /* A script's background jobs ignore it, and so would the workers. */
+    /* A script's background jobs start with SIGINT ignored, and the workers would inherit that. */
+    signal(SIGINT, SIG_DFL);
     int fd = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     return fd >= 0 ? fd : cli_fail(EIO, "cannot watch for signals: %s", strerror(errno));
 }
 
-static void pass_on(struct run *run, int number)
+static void forward_signal(struct run_state *run, int number)
 {
     if (number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT) {
         tenshm_pool_wind_down(run->pool);
@@ -72,7 +81,7 @@ static void pass_on(struct run *run, int number)
     }
 }
 
-static int report(struct run *run, const struct tenshm_pool_event *event)
+static int report_ended_worker(struct run_state *run, const struct tenshm_pool_event *event)
 {
     if (!event->ended)
         return 0;
@@ -91,17 +100,17 @@ static int report(struct run *run, const struct tenshm_pool_event *event)
     return 0;
 }
 
-static int watch(struct run *run, int signals)
+static int wait_for_workers(struct run_state *run, int signals)
 {
     for (;;) {
         struct signalfd_siginfo caught;
         while (read(signals, &caught, sizeof(caught)) == sizeof(caught))
-            pass_on(run, (int)caught.ssi_signo);
+            forward_signal(run, (int)caught.ssi_signo);
 
         struct tenshm_pool_event event;
         int result = tenshm_pool_next(run->pool, 0, &event);
         if (result == 0)
-            CLI_TRY(report(run, &event));
+            CLI_TRY(report_ended_worker(run, &event));
         else if (result == -ETIMEDOUT)
             poll((struct pollfd[]){{signals, POLLIN}, {tenshm_pool_fd(run->pool), POLLIN}}, 2, -1);
         else
@@ -111,14 +120,14 @@ static int watch(struct run *run, int signals)
 
 int verb_run(int argc, char **argv)
 {
-    struct run run = {.options.workers = 1};
+    struct run_state run = {.options.workers = 1};
     struct cli_operands command = cli_parse_command(&argp, argc, argv, &run);
-    run.options.argv = command.at;
+    run.options.argv = command.items;
     run.json = command.json;
     TSM_AUTO_CLOSE int signals = open_signals();
     CLI_TRY(signals);
     CLI_TRY(tenshm_pool_start(&run.options, &run.pool));
-    int result = watch(&run, signals);
+    int result = wait_for_workers(&run, signals);
     tenshm_pool_close(run.pool);
     CLI_TRY(result);
     if (run.succeeded == run.options.workers)

@@ -1,7 +1,14 @@
+/* `tenshm save`: write a dataset or weights to a file. */
 #include <string.h>
 #include <sys/stat.h>
 
+#include "core/util.h"
 #include "tools/common/describe.h"
+#include "tools/common/errors.h"
+#include "tools/common/open-arrays.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
+#include "tools/common/progress.h"
 #include "verbs.h"
 
 static const struct argp argp = {
@@ -13,17 +20,17 @@ static const struct argp argp = {
 int verb_save(int argc, char **argv)
 {
     struct cli_operands operands = cli_parse(&argp, argc, argv, NULL, 2, 2);
-    const char *path = operands.at[1];
-    TSM_CLEANUP(data_close) struct data_object object = {0};
-    CLI_TRY(data_open(operands.at[0], true, &object));
-    struct tenshm_progress progress = data_progress_start("saving");
+    const char *path = operands.items[1];
+    TSM_CLEANUP(arrays_close) struct opened_arrays object = {0};
+    CLI_TRY(arrays_open(operands.items[0], true, &object));
+    struct tenshm_progress progress = progress_start("saving");
     int code = tenshm_dataset_save(object.contents, path, &progress);
-    data_progress_end();
+    progress_end();
     CLI_TRY(code);
 
     struct stat file = {0};
     stat(path, &file);
-    uint64_t bytes = data_bytes(object.contents);
+    uint64_t bytes = describe_total_bytes(object.contents);
     if (operands.json)
         return cli_print_json(json_pack("{so sI sI}", "path", cli_json_bytes(path, strlen(path)),
                                         "bytes", (json_int_t)bytes, "file_bytes",

@@ -1,17 +1,24 @@
+/* `tenshm serve`: serve a multilayer perceptron until Ctrl-C. */
 #include <stdatomic.h>
 
+#include "core/util.h"
+#include "tools/common/cleanup.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
 #include "tools/common/model-options.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
 enum { KEY_NAME = 0x100, KEY_REPLACE, KEY_KEEP_VERSION };
 
-struct settings {
+struct serve_settings {
     const char *name;
     struct tenshm_server_options server;
     struct tenshm_dense_options model;
 };
 
-/* For the signal handler. Sequentially consistent, as speed is no concern. */
+/* The signal handler stops this server. Speed is no concern, so accesses use the default order. */
 static struct tenshm_server *_Atomic running;
 
 static const struct argp_option options[] = {
@@ -24,7 +31,7 @@ static const struct argp_option options[] = {
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
-    struct settings *settings = state->input;
+    struct serve_settings *settings = state->input;
     if (key == ARGP_KEY_INIT)
         state->child_inputs[0] = &settings->model;
     else if (key == KEY_NAME)
@@ -58,11 +65,11 @@ static void close_server(struct tenshm_server **server)
     tenshm_server_close(*server);
 }
 
-static int serve(struct settings *settings, struct tenshm_weights *weights)
+static int serve(struct serve_settings *settings, struct tenshm_weights *weights)
 {
     struct tenshm_engine engine;
     TSM_CLEANUP(close_server) struct tenshm_server *server = NULL;
-    CLI_TRY(model_engine(weights, &settings->model, &engine));
+    CLI_TRY(model_build_engine(weights, &settings->model, &engine));
     CLI_TRY(tenshm_server_create(settings->name, &engine, &settings->server, &server));
     running = server;
     if (cli_interrupted())
@@ -75,8 +82,8 @@ static int serve(struct settings *settings, struct tenshm_weights *weights)
 
 int verb_serve(int argc, char **argv)
 {
-    struct settings settings = {0};
-    const char *weights_name = cli_parse(&argp, argc, argv, &settings, 1, 1).at[0];
+    struct serve_settings settings = {0};
+    const char *weights_name = cli_parse(&argp, argc, argv, &settings, 1, 1).items[0];
     if (!settings.name)
         settings.name = weights_name;
     cli_catch_interrupts(stop_server);

@@ -1,10 +1,13 @@
-/* tenshm tail: print a ring's messages as they come, without taking them. */
+/* `tenshm tail`: print a ring's messages as they come, without taking them. */
 #include <inttypes.h>
 
-#include "tools/common/cli.h"
+#include "tools/common/errors.h"
+#include "tools/common/interrupts.h"
+#include "tools/common/options.h"
+#include "tools/common/output.h"
 #include "verbs.h"
 
-struct settings {
+struct tail_settings {
     bool json;
     uint64_t count;
     double wait;
@@ -14,7 +17,7 @@ enum { KEY_WAIT = 0x100 };
 
 static error_t parse_option(int key, char *text, struct argp_state *state)
 {
-    struct settings *settings = state->input;
+    struct tail_settings *settings = state->input;
     if (key == 'n')
         settings->count = cli_parse_count("--count", text, 1, UINT64_MAX);
     else if (key != KEY_WAIT)
@@ -38,7 +41,7 @@ static const struct argp argp = {
            "Example:\n  tenshm tail results --json",
 };
 
-static int print_skipped(const struct settings *settings, uint64_t skipped)
+static int print_skipped(const struct tail_settings *settings, uint64_t skipped)
 {
     if (settings->json)
         return cli_print_json(json_pack("{sI}", "skipped", (json_int_t)skipped));
@@ -47,13 +50,13 @@ static int print_skipped(const struct settings *settings, uint64_t skipped)
     return 0;
 }
 
-/* JSON's integers are signed here, so the largest tags go as decimal strings. */
+/* Jansson's integers are signed, so a tag above INT64_MAX is given as a decimal string. */
 static json_t *json_tag(uint64_t tag)
 {
     return tag <= INT64_MAX ? json_integer((json_int_t)tag) : json_sprintf("%" PRIu64, tag);
 }
 
-static int print_message(const struct settings *settings, const struct tenshm_message *message)
+static int print_message(const struct tail_settings *settings, const struct tenshm_message *message)
 {
     if (settings->json)
         return cli_print_json(json_pack("{sI so sI so}", "lane", (json_int_t)message->lane, "tag",
@@ -65,7 +68,7 @@ static int print_message(const struct settings *settings, const struct tenshm_me
     return 0;
 }
 
-static int follow(const struct settings *settings, struct tenshm_ring *ring)
+static int follow(const struct tail_settings *settings, struct tenshm_ring *ring)
 {
     const double between_checks = 0.2;
     double timeout = 0;
@@ -92,11 +95,11 @@ static int follow(const struct settings *settings, struct tenshm_ring *ring)
 
 int verb_tail(int argc, char **argv)
 {
-    struct settings settings = {.count = UINT64_MAX};
+    struct tail_settings settings = {.count = UINT64_MAX};
     struct cli_operands operands = cli_parse(&argp, argc, argv, &settings, 1, 1);
     settings.json = operands.json;
     struct tenshm_ring *ring;
-    CLI_TRY(tenshm_ring_open(operands.at[0], settings.wait, &ring));
+    CLI_TRY(tenshm_ring_open(operands.items[0], settings.wait, &ring));
     cli_catch_interrupts(NULL);
     int code = follow(&settings, ring);
     tenshm_ring_close(ring);

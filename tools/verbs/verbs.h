@@ -1,4 +1,7 @@
-/* Each verb gives 0, an exit status, or a negative errno with a tenshm_error() to print. */
+/*
+ * The entry point of each verb. It returns 0, an exit status, or a negative errno, for which the
+ * caller prints tenshm_error(). The larger verbs have folders of their own, beside this one.
+ */
 #pragma once
 
 int verb_load(int argc, char **argv);

@@ -47,7 +47,7 @@ class Command:
         assert text in done.stderr.decode()
 
     def refuses(self, content, text, *options):
-        """One line, from a file and from a pipe alike, and nothing is left behind."""
+        """Loading `content` from a file or a pipe fails with one line, and leaves nothing."""
         Path("bad").write_bytes(content)
         self.fails(text, "load", "bad", "bad", *options)
         self.fails(text, "load", "bad", "-", *options, stdin=content)

@@ -1,3 +1,5 @@
+"""`tenshm load` refuses each kind of bad file with one line that gives the cause."""
+
 import gzip
 import pickle
 import struct

@@ -1,3 +1,5 @@
+"""`tenshm save`, and reading saved files and live datasets with other programs."""
+
 import ctypes
 import os
 import runpy
@@ -68,7 +70,7 @@ def test_save_does_not_write_through_a_dangling_link(tenshm):
     assert (os.listdir(), os.readlink("a.safetensors")) == (["a.safetensors"], "gone")
 
 
-def bind_root_by_permissions():
+def make_root_obey_permissions():
     pr_capbset_drop, cap_dac_override = 24, 1
     assert os.geteuid() != 0 or ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override) == 0
 
@@ -78,7 +80,7 @@ def test_save_leaves_a_read_only_file(tenshm):
     old = Path("a.safetensors")
     old.write_text("old")
     old.chmod(0o444)
-    tenshm.fails("it is read-only", "save", "set", old, preexec_fn=bind_root_by_permissions)
+    tenshm.fails("it is read-only", "save", "set", old, preexec_fn=make_root_obey_permissions)
     assert old.read_text() == "old"
 
 

@@ -1,3 +1,5 @@
+"""`tenshm load` reads each format, as the format's own library writes it."""
+
 import gzip
 import json
 import os

@@ -1,3 +1,5 @@
+"""The verbs on datasets and weights: load, publish, ls, rm and dump."""
+
 import os
 import pty
 import resource
@@ -39,11 +41,11 @@ def test_pin_fails_with_the_limit_and_plain_load_goes_without(tenshm):
     if os.geteuid() == 0:  # Root may lock any amount.
         if not shutil.which("setpriv"):
             pytest.skip("root needs setpriv to give up CAP_IPC_LOCK")
-        Path("mortal").write_text(
+        Path("unprivileged").write_text(
             f'#!/bin/sh\nexec setpriv --bounding-set -ipc_lock "{tenshm.program}" "$@"'
         )
-        os.chmod("mortal", 0o700)
-        tenshm.program = "./mortal"
+        os.chmod("unprivileged", 0o700)
+        tenshm.program = "./unprivileged"
     tenshm.fails("limit of 65536 bytes", "load", "set", "a.npy", "--pin", **limited)
     assert not tenshm.files()
     assert b"not locked in RAM" in tenshm("load", "set", "a.npy", **limited)
