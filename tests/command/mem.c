@@ -81,15 +81,21 @@ static void start_workers(char **argv)
     }
 }
 
-/* The peak lasts for many samples, even on a busy machine. */
+/* `tenshm mem` sees the peak, and then sees that it has passed. */
 static void have_peak(void)
 {
     char *data = allocate(DATA);
     puts("my own output");
-    usleep(1000000);
+    await_mem_sample(getpid());
     munmap(data, DATA * TSM_MIB);
-    usleep(100000);
+    await_mem_sample(getpid());
     exit(0);
+}
+
+static void fail_once_sampled(void)
+{
+    await_mem_sample(getpid());
+    exit(7);
 }
 
 static _Noreturn void run_role(char **argv)
@@ -107,6 +113,10 @@ static _Noreturn void run_role(char **argv)
         write_to_view();
     else if (strcmp(role, "peak") == 0)
         have_peak();
+    else if (strcmp(role, "fail") == 0)
+        fail_once_sampled();
+    else if (strcmp(role, "sampled") == 0)
+        await_mem_sample(getpid());
     else if (strcmp(role, "variables") == 0)
         explicit_bzero(variables, sizeof(variables));
     else if (strcmp(role, "secret") == 0)
@@ -264,15 +274,14 @@ END_TEST
 
 START_TEST(a_failed_command_is_still_reported)
 {
-    json_t *report = json_of(1, "tenshm mem --json -- sh -c 'sleep 0.5; exit 7'");
+    json_t *report = json_of(1, "tenshm mem --json -- tests/command/mem fail");
     ck_assert_double_eq(number_at(report, "command.status"), 7);
 }
 END_TEST
 
 START_TEST(a_signal_is_passed_on_and_the_report_follows)
 {
-    struct process mem =
-        process_start("tenshm mem -- sh -c 'sleep 0.5; exec tests/command/mem idle'");
+    struct process mem = process_start("tenshm mem -- tests/command/mem sampled");
     await_output(mem.out, "up", 1);
     process_signal(mem, SIGINT);
     struct outcome outcome = process_finish(mem);

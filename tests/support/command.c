@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -89,6 +90,28 @@ void await_output(int file, const char *text, unsigned times)
     for (int waited = 0; count_output(file, text) < times; waited++) {
         ck_assert_msg(waited < TIMEOUT_MS, "no '%s' in: %s", text, read_log(file));
         usleep(1000);
+    }
+}
+
+void await_mem_sample(pid_t pid)
+{
+    /*
+     * Each sample opens the process's smaps once. The first open may belong to a sample that had
+     * already begun, and the third shows that the second sample is over. A `tenshm mem` with no
+     * operand, run by another suite, could add three more.
+     */
+    enum { OPENS = 6 };
+    char path[64];
+    snprintf(path, sizeof(path), "/proc/%d/smaps", pid);
+    /* This keeps the inode. /proc could otherwise drop it, and make a new one that is not watched.
+     */
+    TSM_AUTO_CLOSE int smaps = open(path, O_PATH | O_CLOEXEC);
+    TSM_AUTO_CLOSE int events = inotify_init1(IN_CLOEXEC);
+    REQUIRE(smaps >= 0 && events >= 0 && inotify_add_watch(events, path, IN_OPEN) >= 0);
+    for (int i = 0; i < OPENS; i++) {
+        struct inotify_event event;
+        REQUIRE(poll(&(struct pollfd){events, POLLIN}, 1, TIMEOUT_MS) == 1);
+        REQUIRE(read(events, &event, sizeof(event)) == sizeof(event));
     }
 }
 

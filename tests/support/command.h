@@ -33,6 +33,12 @@ void process_signal(struct process process, int number);
 /* Wait until it has written `text` to `file`, its `out` or its `err`, `times` times. */
 void await_output(int file, const char *text, unsigned times);
 
+/*
+ * Wait until `tenshm mem`, which must be sampling a command that includes `pid`, has taken a whole
+ * sample that began after this call. A process that is not a test may call it too.
+ */
+void await_mem_sample(pid_t pid);
+
 /* List a process's children, oldest first, and give how many there are. */
 size_t children_of(pid_t parent, pid_t *children, size_t capacity);
 
