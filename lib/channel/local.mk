@@ -5,12 +5,14 @@ libtenshm_la_SOURCES += \
 	lib/channel/common/heap-large.c \
 	lib/channel/common/heap.c \
 	lib/channel/common/participants.c \
+	lib/channel/common/slab-array.c \
 	lib/channel/common/wakeup.c \
 	lib/channel/dict/dict.c \
 	lib/channel/dict/read.c \
 	lib/channel/dict/table.c \
 	lib/channel/dict/write.c \
 	lib/channel/queue/done.c \
+	lib/channel/queue/join.c \
 	lib/channel/queue/put.c \
 	lib/channel/queue/queue.c \
 	lib/channel/queue/recover.c \

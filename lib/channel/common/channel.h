@@ -77,19 +77,3 @@ static inline const char *tsm_channel_name(const struct tsm_channel *channel)
 int tsm_channel_check_creator(struct tsm_channel *channel);
 
 int tsm_fail_too_small(uint64_t needed, size_t capacity);
-
-/* The sum of the pieces' sizes, or UINT64_MAX. */
-TSM_HOT uint64_t tsm_pieces_size(const struct tenshm_bytes *pieces, size_t count)
-{
-    uint64_t size = 0;
-    for (size_t i = 0; i < count; i++)
-        if (__builtin_add_overflow(size, pieces[i].size, &size))
-            return UINT64_MAX;
-    return size;
-}
-
-TSM_HOT void tsm_pieces_copy(char *to, const struct tenshm_bytes *pieces, size_t count)
-{
-    for (size_t i = 0; i < count; to += pieces[i++].size)
-        tsm_copy(to, pieces[i].data, pieces[i].size);
-}

@@ -8,9 +8,8 @@
  */
 #pragma once
 
-#include <string.h>
-
-#include "channel/common/extents.h"
+#include "channel/common/copy.h"
+#include "channel/common/slab-array.h"
 
 /* Four classes for each doubling up to 64 KiB. Large ones double, and get pages only as needed. */
 #define TSM_CLASSES 64
@@ -264,26 +263,6 @@ int tsm_heap_for_each(struct tsm_heap *heap,
  */
 int tsm_heap_find(struct tsm_heap *heap, unsigned phases, _Atomic tsm_ref *cursor,
                   struct tsm_block_snapshot *out);
-
-/* memcpy(), without the call for the sizes at which that is most of the cost. Accepts no bytes. */
-TSM_HOT void tsm_copy(void *to, const void *from, size_t size)
-{
-    char *target = to;
-    const char *source = from;
-    if (size < 8 || size > 64) {
-        if (size)
-            memcpy(target, source, size);
-    } else if (size >= 32) {
-        memcpy(target, source, 32);
-        memcpy(target + size - 32, source + size - 32, 32);
-    } else if (size >= 16) {
-        memcpy(target, source, 16);
-        memcpy(target + size - 16, source + size - 16, 16);
-    } else {
-        memcpy(target, source, 8);
-        memcpy(target + size - 8, source + size - 8, 8);
-    }
-}
 
 /* Where a block, or its prefix, lies in the file. */
 uint64_t tsm_heap_offset(struct tsm_heap *heap, tsm_ref ref);

@@ -1,31 +1,6 @@
 /* Taking a seat at a queue, and putting right what its occupant leaves behind. */
 #include "channel/queue/queue.h"
 
-static int register_locked(struct tenshm_queue *queue, unsigned role)
-{
-    uint64_t epoch_and_roles = LOAD(queue->epoch_and_roles, relaxed);
-    if (!queue_has_role(queue, QUEUE_REGISTERED)) {
-        struct tsm_participant *participant;
-        TSM_TRY(
-            tsm_participants_add(&queue->participants, &queue->participant_index, &participant));
-        queue->participant = (struct queue_participant *)participant;
-        STORE(queue->taken_blocks, 0, relaxed); /* Any were a parent's. */
-        epoch_and_roles = (uint64_t)tsm_fork_epoch << 32 | QUEUE_REGISTERED;
-    }
-    if (role != QUEUE_REGISTERED)
-        FETCH(or, queue->participant->base.roles, role, release);
-    STORE(queue->epoch_and_roles, epoch_and_roles | role, release);
-    return 0;
-}
-
-int tsm_queue_register(struct tenshm_queue *queue, unsigned role)
-{
-    tsm_fork_lock();
-    int result = register_locked(queue, role);
-    tsm_fork_unlock();
-    return result;
-}
-
 struct job_cleanup {
     struct tenshm_queue *queue;
     unsigned index;
