@@ -100,35 +100,6 @@ int tsm_catalog_scan_shard(struct tsm_catalog *catalog, const char *path);
 int tsm_catalog_fill(struct tsm_catalog *catalog, const struct tenshm_array *to,
                      struct tenshm_dataset *dataset);
 
-/* ---- Each takes an input that the catalog owns and whose head has been read. ---- */
-
-#define TSM_NPY_MAGIC "\x93NUMPY"
-
-int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name);
-int tsm_scan_npz(struct tsm_catalog *catalog, struct tsm_input *input);
-int tsm_scan_safetensors(struct tsm_catalog *catalog, struct tsm_input *input);
-int tsm_scan_shards(struct tsm_catalog *catalog, struct tsm_input *index, const char *path);
-int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *name);
-
-bool tsm_input_is_idx(const struct tsm_input *input);
-int tsm_scan_idx(struct tsm_catalog *catalog, struct tsm_input *input);
-
-/*
- * A file of elements with no header. The file's size decides the length of the axis `open_axis`,
- * which is -1 if the shape is given in full.
- */
-struct tsm_raw {
-    struct tenshm_array array;
-    int open_axis;
-};
-
-int tsm_raw_parse(const char *text, struct tsm_raw *out);
-int tsm_scan_raw(struct tsm_catalog *catalog, struct tsm_input *input, const struct tsm_raw *raw);
-
-/* Fail with a message that says what the unrecognised input seems to be, and what to do with it. */
-int tsm_fail_unsupported(struct tsm_input *input);
-int tsm_fail_checkpoint(void);
-
 /* Read a Fortran-order range into `to`, in C order. The caller swaps the bytes afterwards. */
 int tsm_transpose(const struct tsm_input_range *range, const struct tenshm_array *array, void *to,
                   struct tsm_progress_counter *counter);

@@ -7,6 +7,8 @@ tenshm_formats_la_SOURCES = \
 	lib/formats/input/input.c \
 	lib/formats/input/lz4-indexed.c \
 	lib/formats/input/lz4-stream.c \
+	lib/formats/input/memory.c \
+	lib/formats/input/spool.c \
 	lib/formats/load.c \
 	lib/formats/module.c \
 	lib/formats/progress.c \
@@ -22,6 +24,7 @@ tenshm_formats_la_SOURCES = \
 	lib/formats/readers/shards.c \
 	lib/formats/readers/unsupported.c \
 	lib/formats/transpose.c \
+	lib/formats/write-all.c \
 	lib/formats/writers/atomic-file.c \
 	lib/formats/writers/npy.c \
 	lib/formats/writers/safetensors.c

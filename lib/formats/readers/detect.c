@@ -3,7 +3,8 @@
 #include <sys/random.h>
 
 #include "data/layout/layout.h"
-#include "formats/catalog.h"
+#include "formats/readers/npy-header.h"
+#include "formats/readers/readers.h"
 
 enum { MAX_COMPRESSION_LAYERS = 3 };
 

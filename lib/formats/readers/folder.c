@@ -11,7 +11,7 @@
 #include <sys/uio.h>
 
 #include "core/os/threads.h"
-#include "formats/catalog.h"
+#include "formats/readers/readers.h"
 
 enum { FILES_PER_TASK = 256 };
 

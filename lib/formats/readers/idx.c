@@ -4,7 +4,7 @@
  */
 #include <endian.h>
 
-#include "formats/catalog.h"
+#include "formats/readers/readers.h"
 
 static enum tenshm_dtype dtype_of(const struct tsm_input *input)
 {

@@ -3,6 +3,8 @@
 
 #include "tenshm.h"
 
+#define TSM_NPY_MAGIC "\x93NUMPY"
+
 /* A parsed `descr`, which is NumPy's name for the description of a dtype. */
 struct tsm_descr {
     enum tenshm_dtype dtype; /* It is 0 if safetensors has no equivalent. */

@@ -4,8 +4,8 @@
  */
 #include <inttypes.h>
 
-#include "formats/catalog.h"
 #include "formats/readers/npy-header.h"
+#include "formats/readers/readers.h"
 
 enum { VERSION_AT = 6, LENGTH_AT = 8, LARGEST_HEADER = 1 << 20 };
 

@@ -6,8 +6,9 @@
 #include <zip.h>
 
 #include "data/layout/json.h"
-#include "formats/catalog.h"
 #include "formats/free-list.h"
+#include "formats/readers/npy-header.h"
+#include "formats/readers/readers.h"
 
 struct archive {
     struct tsm_input *input;

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "formats/catalog.h"
+#include "formats/readers/readers.h"
 
 /* This accepts NumPy's and PyTorch's names too, such as "float32" for "F32". */
 static int parse_dtype(const char *text, size_t length, enum tenshm_dtype *out)

@@ -4,9 +4,9 @@
  */
 #include <inttypes.h>
 
-#include "formats/catalog.h"
 #include "formats/formats.h"
 #include "formats/readers/npy-header.h"
+#include "formats/readers/readers.h"
 #include "formats/readers/safetensors-header.h"
 
 static void release_layout(void *layout)

@@ -2,7 +2,7 @@
 #include <jansson.h>
 
 #include "data/layout/json.h"
-#include "formats/catalog.h"
+#include "formats/readers/readers.h"
 
 struct cursor {
     struct tsm_input *input;

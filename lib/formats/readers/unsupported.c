@@ -1,5 +1,5 @@
 /* Recognises common files that tenshm does not read, and tells the user what to do with them. */
-#include "formats/catalog.h"
+#include "formats/readers/readers.h"
 
 #define VIA_PYTHON(reader)                                                                         \
     "; read it in Python with " reader ", and pass the arrays to tenshm.Dataset.create()"

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <limits.h>
-#include <stdbool.h>
-#include <sys/types.h>
 
 /* The new file has no name until it is committed, if the filesystem supports O_TMPFILE. */
 struct tsm_atomic_file {
@@ -21,9 +19,3 @@ int tsm_atomic_file_commit(struct tsm_atomic_file *file);
 
 /* Close the new file, and remove it if it was not committed. */
 void tsm_atomic_file_close(struct tsm_atomic_file *file);
-
-/*
- * Write all `size` bytes at `offset`, or at the file's position if `offset` is negative. Returns
- * false and sets errno on failure. Going past RLIMIT_FSIZE gives EFBIG, and not SIGXFSZ.
- */
-bool tsm_write_all(int fd, const void *bytes, size_t size, off_t offset);

@@ -6,6 +6,7 @@
 #include "formats/catalog.h"
 #include "formats/formats.h"
 #include "formats/readers/npy-header.h"
+#include "formats/write-all.h"
 #include "formats/writers/atomic-file.h"
 
 enum { DATA_ALIGNMENT = 64, CHUNK = 8 << 20 };

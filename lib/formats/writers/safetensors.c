@@ -11,6 +11,7 @@
 #include "data/layout/json.h"
 #include "formats/formats.h"
 #include "formats/input/input.h"
+#include "formats/write-all.h"
 #include "formats/writers/atomic-file.h"
 
 enum { CHUNK = 1 << 20, DATA_ALIGNMENT = 64 };
