@@ -1,4 +1,4 @@
-/* For the modules that call the CUDA driver: its errors, and kernels built into the module. */
+/* Turning the CUDA driver's errors into tenshm's, for the modules that call the driver. */
 #pragma once
 
 #include <cuda.h>
@@ -18,9 +18,3 @@ static inline int tsm_cuda_check(CUresult result, const char *call)
 }
 
 #define TSM_CUDA(function, ...) tsm_cuda_check(function(__VA_ARGS__), #function)
-
-/* Define `symbol` as the bytes of a fatbin that nvcc has built. */
-#define TSM_EMBED_KERNELS(symbol, path)                                                            \
-    __asm__(".pushsection .rodata\n.balign 16\n.hidden " #symbol "\n" #symbol ":\n"                \
-            ".incbin \"" path "\"\n.popsection");                                                  \
-    extern const char(symbol)[]

@@ -1,29 +1,21 @@
 /* Launching the gather kernels. */
-#include <pthread.h>
 #include <string.h>
 
 #include "core/util.h"
 #include "cuda/functions.h"
 #include "cuda/gather-kernels.h"
+#include "cuda/kernel-loader.h"
 
-TSM_EMBED_KERNELS(gather_kernels, "lib/cuda/gather-kernels.fatbin");
+TSM_EMBED_KERNELS(gather_fatbin, "lib/cuda/gather-kernels.fatbin");
 
 enum { MAX_BLOCKS = 1 << 16 };
 
-static pthread_once_t loading = PTHREAD_ONCE_INIT;
-static CUresult loaded;
-static CUkernel gather_few, gather_many;
+enum { GATHER_FEW, GATHER_MANY };
+static const char *const kernel_names[] = {
+    [GATHER_FEW] = "gather_few", [GATHER_MANY] = "gather_many"};
 
-/* A library belongs to no context, so one load serves every GPU. */
-static void load_kernels(void)
-{
-    CUlibrary library;
-    loaded = cuLibraryLoadData(&library, gather_kernels, NULL, NULL, 0, NULL, NULL, 0);
-    if (loaded == CUDA_SUCCESS)
-        loaded = cuLibraryGetKernel(&gather_few, library, "gather_few");
-    if (loaded == CUDA_SUCCESS)
-        loaded = cuLibraryGetKernel(&gather_many, library, "gather_many");
-}
+/* These are loaded on first use, and stay loaded until the process ends. */
+static struct tsm_kernels kernels;
 
 /* Choose how many bytes a thread moves at once: as many as the alignment of all rows allows. */
 static uint32_t choose_unit(const struct tsm_gather *gather, bool converting)
@@ -46,15 +38,14 @@ static int launch(struct tsm_gather_arguments *job, const int64_t *indices, size
     struct tsm_many_indices by_value;
     memcpy(by_value.items, indices, job->count * sizeof(*indices));
     uint64_t blocks = (job->row_units * job->count + TSM_GATHER_THREADS - 1) / TSM_GATHER_THREADS;
-    return TSM_CUDA(cuLaunchKernel, (CUfunction)(many ? gather_many : gather_few),
+    return TSM_CUDA(cuLaunchKernel, (CUfunction)kernels.handles[many ? GATHER_MANY : GATHER_FEW],
                     (unsigned)tsm_min(blocks, MAX_BLOCKS), 1, 1, TSM_GATHER_THREADS, 1, 1, 0,
                     stream, (void *[]){job, &by_value}, NULL);
 }
 
 int tsm_cuda_gather(const struct tsm_gather *gather, void *stream)
 {
-    pthread_once(&loading, load_kernels);
-    TSM_TRY(tsm_cuda_check(loaded, "loading tenshm's kernels"));
+    TSM_TRY(tsm_kernels_load(&kernels, gather_fatbin, kernel_names, TSM_COUNT(kernel_names)));
     bool converting = gather->from_dtype != gather->to_dtype || gather->scale != 1;
     uint64_t to_row_bytes = gather->row_elements * tenshm_dtype_bits(gather->to_dtype) / 8;
     struct tsm_gather_arguments job = {

@@ -4,6 +4,7 @@ endif
 tenshm_cuda_la_SOURCES = \
 	lib/cuda/context.c \
 	lib/cuda/gather.c \
+	lib/cuda/kernel-loader.c \
 	lib/cuda/module.c
 tenshm_cuda_la_LIBADD = libtenshm.la $(CUDA_LIBS)
 tenshm_cuda_la_LDFLAGS = $(module_ldflags)

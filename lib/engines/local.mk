@@ -17,11 +17,11 @@ tenshm_openblas_la_LDFLAGS = $(module_ldflags)
 if HAVE_CUDA
 pkglib_LTLIBRARIES += tenshm-cublas.la tenshm-graph.la
 endif
-tenshm_cublas_la_SOURCES = lib/engines/dense/cublas.c
+tenshm_cublas_la_SOURCES = lib/cuda/kernel-loader.c lib/engines/dense/cublas.c
 tenshm_cublas_la_LIBADD = libtenshm.la $(CUDA_LIBS) $(CUBLAS_LIBS)
 tenshm_cublas_la_LDFLAGS = $(module_ldflags)
 
-tenshm_graph_la_SOURCES = lib/engines/graph/launcher.c
+tenshm_graph_la_SOURCES = lib/cuda/kernel-loader.c lib/engines/graph/launcher.c
 tenshm_graph_la_LIBADD = libtenshm.la $(CUDA_LIBS)
 tenshm_graph_la_LDFLAGS = $(module_ldflags)
 

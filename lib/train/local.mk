@@ -23,7 +23,10 @@ tenshm_train_openblas_la_LDFLAGS = $(module_ldflags)
 if HAVE_CUDA
 pkglib_LTLIBRARIES += tenshm-train-cublas.la
 endif
-tenshm_train_cublas_la_SOURCES = lib/train/gpu/module.c lib/train/gpu/launch.c
+tenshm_train_cublas_la_SOURCES = \
+	lib/cuda/kernel-loader.c \
+	lib/train/gpu/launch.c \
+	lib/train/gpu/module.c
 tenshm_train_cublas_la_LIBADD = libtenshm.la $(CUDA_LIBS) $(CUBLAS_LIBS)
 tenshm_train_cublas_la_LDFLAGS = $(module_ldflags)
 

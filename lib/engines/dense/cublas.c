@@ -6,10 +6,11 @@
 
 #include "core/os/module.h"
 #include "cuda/batch-stream.h"
+#include "cuda/kernel-loader.h"
 #include "engines/dense/backend.h"
 #include "engines/dense/kernels.h"
 
-TSM_EMBED_KERNELS(dense_kernels, "lib/engines/dense/kernels.fatbin");
+TSM_EMBED_KERNELS(dense_fatbin, "lib/engines/dense/kernels.fatbin");
 
 #define WORKSPACE_BYTES (32 * TSM_MIB) /* As cuBLAS's manual recommends for Hopper. */
 #define FIRST_BUFFER_BYTES TSM_MIB
@@ -36,7 +37,7 @@ struct gpu_backend {
     cublasHandle_t cublas;
     /* The lane whose stream and workspace cuBLAS is set to use. */
     const struct lane_state *cublas_lane;
-    CUmodule module;
+    struct tsm_kernels kernels;
     CUfunction load_rows, finish_rows, run_chain;
     CUdeviceptr memory;
     uint64_t full_buffer_bytes;
@@ -45,10 +46,11 @@ struct gpu_backend {
 
 static int load_kernels(struct gpu_backend *gpu)
 {
-    TSM_TRY(TSM_CUDA(cuModuleLoadData, &gpu->module, dense_kernels));
-    TSM_TRY(TSM_CUDA(cuModuleGetFunction, &gpu->load_rows, gpu->module, "load_rows"));
-    TSM_TRY(TSM_CUDA(cuModuleGetFunction, &gpu->finish_rows, gpu->module, "finish_rows"));
-    return TSM_CUDA(cuModuleGetFunction, &gpu->run_chain, gpu->module, "run_chain");
+    static const char *const names[] = {"load_rows", "finish_rows", "run_chain"};
+    TSM_TRY(tsm_kernels_load(&gpu->kernels, dense_fatbin, names, TSM_COUNT(names)));
+    TSM_TRY(tsm_kernels_get_function(&gpu->kernels, 0, &gpu->load_rows));
+    TSM_TRY(tsm_kernels_get_function(&gpu->kernels, 1, &gpu->finish_rows));
+    return tsm_kernels_get_function(&gpu->kernels, 2, &gpu->run_chain);
 }
 
 static void *take_bytes(CUdeviceptr *next, uint64_t size)
@@ -104,8 +106,7 @@ static void destroy(void *state)
     }
     if (gpu->memory)
         cuMemFree(gpu->memory);
-    if (gpu->module)
-        cuModuleUnload(gpu->module);
+    tsm_kernels_unload(&gpu->kernels);
     free(gpu);
 }
 

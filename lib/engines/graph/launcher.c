@@ -4,14 +4,14 @@
  */
 #include "engines/graph/launcher.h"
 
-#include <pthread.h>
 #include <string.h>
 
 #include "core/os/module.h"
 #include "cuda/batch-stream.h"
+#include "cuda/kernel-loader.h"
 #include "engines/graph/kernels.h"
 
-TSM_EMBED_KERNELS(move_kernels, "lib/engines/graph/kernels.fatbin");
+TSM_EMBED_KERNELS(graph_fatbin, "lib/engines/graph/kernels.fatbin");
 
 enum {
     BLOCK_BYTES = 16 * TSM_MOVE_THREADS,
@@ -33,29 +33,19 @@ struct tsm_launcher {
     struct staging stagings[TENSHM_MAX_DEPTH];
 };
 
-static pthread_once_t loading = PTHREAD_ONCE_INIT;
-static CUresult loaded;
-static struct {
-    CUkernel join_pieces, deliver_pieces, copy_spans;
-} kernels;
+enum { JOIN_PIECES, DELIVER_PIECES, COPY_SPANS };
+static const char *const kernel_names[] = {
+    [JOIN_PIECES] = "join_pieces",
+    [DELIVER_PIECES] = "deliver_pieces",
+    [COPY_SPANS] = "copy_spans",
+};
 
-/* A library belongs to no context, so one load serves every GPU. */
-static void load_library(void)
-{
-    CUlibrary library;
-    loaded = cuLibraryLoadData(&library, move_kernels, NULL, NULL, 0, NULL, NULL, 0);
-    if (loaded == CUDA_SUCCESS)
-        loaded = cuLibraryGetKernel(&kernels.join_pieces, library, "join_pieces");
-    if (loaded == CUDA_SUCCESS)
-        loaded = cuLibraryGetKernel(&kernels.deliver_pieces, library, "deliver_pieces");
-    if (loaded == CUDA_SUCCESS)
-        loaded = cuLibraryGetKernel(&kernels.copy_spans, library, "copy_spans");
-}
+/* These stay loaded until the process ends, because copy_spans() is called without a launcher. */
+static struct tsm_kernels kernels;
 
 static int load_kernels(void)
 {
-    pthread_once(&loading, load_library);
-    return tsm_cuda_check(loaded, "loading tenshm's kernels");
+    return tsm_kernels_load(&kernels, graph_fatbin, kernel_names, TSM_COUNT(kernel_names));
 }
 
 /* Run a kernel on `parts` pieces or spans, of which the largest has `bytes`. */
@@ -78,7 +68,8 @@ static int copy_spans(const struct tenshm_span *spans, size_t count, void *strea
             job.spans[i] = spans[done + i];
             largest = tsm_max(largest, job.spans[i].size);
         }
-        TSM_TRY(launch_copy(kernels.copy_spans, &job, parts, largest, MAX_COPY_BLOCKS, stream));
+        TSM_TRY(launch_copy(kernels.handles[COPY_SPANS], &job, parts, largest, MAX_COPY_BLOCKS,
+                            stream));
     }
     return 0;
 }
@@ -156,7 +147,7 @@ static int join_inputs(const struct tsm_launcher *launcher, const struct tenshm_
     struct tsm_move_arguments job = {.seed_word = graph->seed, .seed = seed};
     for (size_t i = 0; i < graph->input_count; i++) {
         uint64_t largest = tsm_list_rows(batch, TSM_INPUT, i, &job.pieces);
-        TSM_TRY(move_array(kernels.join_pieces, stream, &job, &graph->inputs[i], largest));
+        TSM_TRY(move_array(kernels.handles[JOIN_PIECES], stream, &job, &graph->inputs[i], largest));
     }
     return 0;
 }
@@ -181,7 +172,8 @@ static int deliver_outputs(const struct tsm_launcher *launcher, const struct ten
         if (i + 1 == graph->output_count)
             job.completion = tsm_batch_stream_completion(stream);
         uint64_t largest = tsm_list_rows(batch, TSM_OUTPUT, i, &job.pieces);
-        TSM_TRY(move_array(kernels.deliver_pieces, stream, &job, &graph->outputs[i], largest));
+        TSM_TRY(
+            move_array(kernels.handles[DELIVER_PIECES], stream, &job, &graph->outputs[i], largest));
     }
     return 0;
 }

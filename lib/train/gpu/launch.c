@@ -1,10 +1,8 @@
 /* Choosing the kernels for a trial group's steps, and queueing them. */
-#include <stdio.h>
-
 #include "core/util.h"
 #include "train/gpu/trial-group.h"
 
-TSM_EMBED_KERNELS(train_kernels, "lib/train/gpu/kernels.fatbin");
+TSM_EMBED_KERNELS(train_fatbin, "lib/train/gpu/kernels.fatbin");
 
 /*
  * From this size on, cuBLAS is so much faster that it pays for a second kernel to apply the
@@ -19,18 +17,30 @@ enum { CUBLAS_SIDE = 384, CUBLAS_WORK = 1 << 29 };
 enum { SHARED_MEMORY_SHARE = 70 };
 
 static const struct {
-    const char *name;
     uint32_t rows, columns;
 } tiles[TSM_TILINGS] = {
-    [TSM_SMALL] = {"small", TSM_SMALL_TILE, TSM_SMALL_TILE},
-    [TSM_MEDIUM] = {"medium", TSM_MEDIUM_TILE, TSM_MEDIUM_TILE},
-    [TSM_LARGE] = {"large", TSM_LARGE_TILE, TSM_LARGE_TILE},
-    [TSM_BY_CUBLAS] = {"after_cublas", TSM_CUBLAS_TILE_ROWS, TSM_CUBLAS_TILE_COLUMNS},
+    [TSM_SMALL] = {TSM_SMALL_TILE, TSM_SMALL_TILE},
+    [TSM_MEDIUM] = {TSM_MEDIUM_TILE, TSM_MEDIUM_TILE},
+    [TSM_LARGE] = {TSM_LARGE_TILE, TSM_LARGE_TILE},
+    [TSM_BY_CUBLAS] = {TSM_CUBLAS_TILE_ROWS, TSM_CUBLAS_TILE_COLUMNS},
 };
 
-static int load_kernel(CUmodule module, const char *name, struct tsm_train_kernel *out)
+/* The kernel for a product is number FIRST_PRODUCT + pass * TSM_TILINGS + tiling. */
+enum { STAGE, SCORE, FIRST_PRODUCT };
+static const char *const kernel_names[] = {
+    "stage",          "score",
+    "forward_small",  "forward_medium",
+    "forward_large",  "forward_after_cublas",
+    "backward_small", "backward_medium",
+    "backward_large", "backward_after_cublas",
+    "update_small",   "update_medium",
+    "update_large", /* An update never uses cuBLAS. */
+};
+
+static int prepare_kernel(const struct tsm_kernels *kernels, size_t index,
+                          struct tsm_train_kernel *out)
 {
-    TSM_TRY(TSM_CUDA(cuModuleGetFunction, &out->function, module, name));
+    TSM_TRY(tsm_kernels_get_function(kernels, index, &out->function));
     /* Two kernels can run on one multiprocessor at once only if they divide its memory between
      * cache and shared memory in the same way. */
     TSM_TRY(TSM_CUDA(cuFuncSetAttribute, out->function,
@@ -41,18 +51,13 @@ static int load_kernel(CUmodule module, const char *name, struct tsm_train_kerne
 
 int tsm_train_resources_load(struct tsm_train_resources *resources)
 {
-    static const char *const passes[] = {"forward", "backward", "update"};
-    TSM_TRY(TSM_CUDA(cuModuleLoadData, &resources->module, train_kernels));
-    for (size_t pass = 0; pass < TSM_PASSES; pass++) {
-        for (size_t tiling = 0; tiling < (pass == TSM_UPDATE ? TSM_BY_CUBLAS : TSM_TILINGS);
-             tiling++) {
-            char name[64];
-            snprintf(name, sizeof(name), "%s_%s", passes[pass], tiles[tiling].name);
-            TSM_TRY(load_kernel(resources->module, name, &resources->products[pass][tiling]));
-        }
-    }
-    TSM_TRY(load_kernel(resources->module, "stage", &resources->stage));
-    TSM_TRY(load_kernel(resources->module, "score", &resources->score));
+    struct tsm_kernels *kernels = &resources->kernels;
+    TSM_TRY(tsm_kernels_load(kernels, train_fatbin, kernel_names, TSM_COUNT(kernel_names)));
+    for (size_t i = 0; FIRST_PRODUCT + i < TSM_COUNT(kernel_names); i++)
+        TSM_TRY(prepare_kernel(kernels, FIRST_PRODUCT + i,
+                               &resources->products[i / TSM_TILINGS][i % TSM_TILINGS]));
+    TSM_TRY(prepare_kernel(kernels, STAGE, &resources->stage));
+    TSM_TRY(prepare_kernel(kernels, SCORE, &resources->score));
     resources->stage.threads = TSM_STAGE_THREADS;
     resources->score.threads = TSM_SCORE_THREADS;
 

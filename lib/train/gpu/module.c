@@ -193,8 +193,7 @@ static void destroy(void *state)
         cuMemFree((CUdeviceptr)gpu->plan->networks[i].state);
     if (gpu->score_sums)
         cuMemFreeHost(gpu->score_sums);
-    if (gpu->resources.module)
-        cuModuleUnload(gpu->resources.module);
+    tsm_kernels_unload(&gpu->resources.kernels);
     free(gpu->groups);
     free(gpu);
 }

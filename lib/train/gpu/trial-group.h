@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "cuda/kernel-loader.h"
 #include "engines/dense/cublas.h"
 #include "train/gpu/kernels.h"
 
@@ -25,7 +26,7 @@ struct tsm_train_kernel {
 
 /* What all the trial groups of a trainer share. */
 struct tsm_train_resources {
-    CUmodule module;
+    struct tsm_kernels kernels;
     struct tsm_train_kernel stage, score, products[TSM_PASSES][TSM_TILINGS];
     cublasHandle_t cublas; /* It is NULL if no group needs it. */
     int multiprocessors, urgent_priority;
