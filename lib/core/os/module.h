@@ -9,7 +9,12 @@
 /* A module exports this one table, whose first member is the PACKAGE_VERSION that built it. */
 #define TSM_MODULE(type) __attribute__((visibility("default"))) const type tenshm_module
 
-/* Load tenshm-NAME.so for good, and give its table. -ENOPKG, with the reason, if that fails. */
+/*
+ * Give the table of tenshm-NAME.so. The first call loads the module, which is never unloaded. Later
+ * calls take no lock and make no system call, so callers need no cache of their own. It is safe in
+ * any thread, and in a forked child. Fails with -ENOPKG, and the reason, if the module cannot be
+ * loaded.
+ */
 int tsm_module_load(const char *name, const void **table);
 
 /* Give the path of a file in that folder: a module, or a program such as the keeper. */

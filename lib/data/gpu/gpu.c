@@ -7,7 +7,10 @@
 #include "core/os/fork.h"
 #include "core/os/module.h"
 
-static _Atomic(const struct tsm_cuda *) module;
+/*
+ * The fork epoch in which the CUDA module was first loaded, or 0. CUDA cannot be used in a child
+ * that was forked after that.
+ */
 static atomic_uint loaded_in_epoch;
 
 static int load_module(const struct tsm_cuda **out)
@@ -24,21 +27,18 @@ static int load_module(const struct tsm_cuda **out)
 #endif
 }
 
-static const struct tsm_cuda *usable_module(void)
+static bool was_loaded_by_this_process(void)
 {
-    const struct tsm_cuda *cuda = atomic_load(&module);
-    return cuda && atomic_load(&loaded_in_epoch) == tsm_fork_epoch ? cuda : NULL;
+    return atomic_load(&loaded_in_epoch) == tsm_fork_epoch;
 }
 
 int tsm_cuda_load(const struct tsm_cuda **out)
 {
-    if (!atomic_load(&module)) {
-        TSM_TRY(load_module(out));
+    TSM_TRY(load_module(out));
+    /* Two threads may both store this. They store the same value. */
+    if (atomic_load(&loaded_in_epoch) == 0)
         atomic_store(&loaded_in_epoch, tsm_fork_epoch);
-        atomic_store(&module, *out);
-    }
-    *out = usable_module();
-    return *out ? 0 : tsm_fail(ENODEV, TSM_FORKED_MESSAGE);
+    return was_loaded_by_this_process() ? 0 : tsm_fail(ENODEV, TSM_FORKED_MESSAGE);
 }
 
 int tsm_gpu_enter(struct tsm_gpu *gpu, int device)
@@ -52,7 +52,7 @@ int tsm_gpu_enter(struct tsm_gpu *gpu, int device)
 
 bool tsm_gpu_reenter(struct tsm_gpu *gpu, int device)
 {
-    return usable_module() && tsm_gpu_enter(gpu, device) == 0;
+    return was_loaded_by_this_process() && tsm_gpu_enter(gpu, device) == 0;
 }
 
 void tsm_gpu_leave(struct tsm_gpu *gpu)

@@ -3,7 +3,6 @@
  * and updates the mirrors of the weights. launcher.c does the work on the GPU.
  */
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <string.h>
 
 #include "core/error.h"
@@ -46,13 +45,7 @@ static int enter_module(struct tsm_gpu *gpu, int device, const struct tsm_graph_
     if (device <= TENSHM_HOST)
         return tsm_fail(EINVAL, "graphs and streams need a GPU; give TENSHM_CUDA(n) as the device");
     TSM_TRY(tsm_gpu_enter(gpu, device));
-    /* Two threads may both load it. They get the same table. */
-    static _Atomic(const struct tsm_graph_module *) module;
-    if (!(*out = atomic_load(&module))) {
-        TSM_TRY(tsm_module_load("graph", (const void **)out));
-        atomic_store(&module, *out);
-    }
-    return 0;
+    return tsm_module_load("graph", (const void **)out);
 }
 
 int tenshm_graph_replay(int device, const struct tenshm_span *inputs, size_t input_count,
