@@ -73,19 +73,20 @@ template <int N> __device__ void finish_packs(const tsm_epilogue &job, float *to
     });
 }
 
-__device__ float *destination_of(const tsm_epilogue &epilogue, const tsm_delivery *delivery,
-                                 uint32_t row)
+// A layer that delivers writes its rows to the clients, and any other to its own buffer.
+__device__ float *destination_of(const tsm_epilogue &epilogue, const tsm_delivery &delivery,
+                                 bool delivers, uint32_t row)
 {
     uint64_t width = epilogue.width;
-    return delivery && delivery->completion.flag
-               ? reinterpret_cast<float *>(locate_row(delivery->to, row, width * sizeof(float)))
-               : epilogue.values + row * width;
+    return delivers ? reinterpret_cast<float *>(locate_row(delivery.to, row, width * sizeof(float)))
+                    : epilogue.values + row * width;
 }
 
 // Apply the bias and the activation to a product that cuBLAS has made. blockIdx.y is the row.
 extern "C" __global__ void finish_rows(const __grid_constant__ tsm_finish_arguments job)
 {
-    float *to = destination_of(job.epilogue, &job.delivery, blockIdx.y);
+    bool delivers = job.delivery.completion.flag;
+    float *to = destination_of(job.epilogue, job.delivery, delivers, blockIdx.y);
     // Buffers and answers start at aligned addresses, so the width decides whether every row does.
     if (job.epilogue.width % 4 == 0)
         finish_packs<4>(job.epilogue, to);
@@ -144,7 +145,7 @@ template <int HALF = WARP / 2> __device__ float total_for_thread(float (&sums)[W
 }
 
 __device__ void compute_tile(const tsm_small_layer &layer, uint32_t rows, uint32_t number,
-                             const tsm_delivery *delivery)
+                             const tsm_delivery &delivery, bool delivers)
 {
     __shared__ float tile[TSM_DENSE_TILE][TSM_DENSE_TILE];
     const tsm_epilogue &epilogue = layer.epilogue;
@@ -170,7 +171,7 @@ __device__ void compute_tile(const tsm_small_layer &layer, uint32_t rows, uint32
     across = threadIdx.x % TSM_DENSE_TILE;
     uint32_t row = first_row + down, output = first_output + across;
     if (row < rows && output < epilogue.width)
-        destination_of(epilogue, delivery, row)[output] =
+        destination_of(epilogue, delivery, delivers, row)[output] =
             finish_value(epilogue, output, tile[down][across]);
 }
 
@@ -224,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(TSM_DENSE_THREADS, 2)
     const tsm_small_layer &layer = job.layers[index];
     await_blocks(blocks, layer.first_block);
     bool delivers = index == job.count - 1 && job.delivery.completion.flag;
-    compute_tile(layer, job.rows, number - layer.first_block, delivers ? &job.delivery : nullptr);
+    compute_tile(layer, job.rows, number - layer.first_block, job.delivery, delivers);
     if (delivers)
         signal_completion(job.delivery.completion);
     else
