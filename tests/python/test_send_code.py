@@ -1,5 +1,7 @@
 """How the code and the globals of __main__ reach a pool's workers."""
 
+import sys
+
 import pytest
 from support import run_script, running_script
 
@@ -269,6 +271,39 @@ def test_what_has_not_changed_is_not_sent_again():
 
         with tenshm.Pool(1) as pool:
             assert [pool.apply(count, (Job(),)) for _ in range(3)] == [8, 9, 10]
+    """)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+@pytest.mark.parametrize("threads", [None, 2])
+def test_annotation_may_name_what_was_never_imported(threads):
+    run_script(f"""
+        class Table:
+            rows: DataFrame
+
+            def size(self, other: DataFrame = None) -> int:
+                return 1
+
+        def task(x: DataFrame | int, y=2, *, z=3) -> int:
+            return x and task(x - 1) or Table().size() + y + z
+
+        with tenshm.Pool(1, threads={threads}) as pool:
+            assert pool.map(task, [1]) == [6]
+    """)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="there are no lazy imports")
+@pytest.mark.parametrize("threads", [None, 2])
+def test_task_may_use_a_lazy_import(threads):
+    run_script(f"""
+        lazy import colorsys
+        lazy from fractions import Fraction
+
+        def task(x):
+            return colorsys.__name__, str(Fraction(x, 2))
+
+        with tenshm.Pool(1, threads={threads}) as pool:
+            assert pool.apply(task, (1,)) == task(1) == pool.apply(task, (1,))
     """)
 
 

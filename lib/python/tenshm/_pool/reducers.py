@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import importlib
 import operator
 import os
 import sys
+import types
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +24,7 @@ from .._handle import Shared
 from . import receive_code
 
 CACHE = type(functools.cache(len))
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # from Python 3.15
 _SPECIAL = frozenset(
     (
         *cloudpickle.Pickler.dispatch_table,
@@ -57,14 +60,36 @@ def is_importable(code: Any) -> bool:
 
 
 def reduce_decoration(value: Any, own: Callable[[Any], object] = lambda _: None) -> Any:
-    """What functools makes of a function, and cloudpickle cannot send. Else None."""
+    """Reduce a lazy import, or what functools makes of a function. Gives None for the rest."""
     if type(value) is CACHE and not is_importable(value):
         return receive_code.cached, (value.__wrapped__, value.cache_parameters(), own(value))
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if type(value) is weakref.WeakKeyDictionary:
         return weakref.WeakKeyDictionary, (dict(value),)
+    if type(value) is _LAZY_IMPORT:
+        return operator.getitem, ((value.resolve(),), 0)
     return None
+
+
+def with_sendable_annotations(value: Any) -> Any:
+    """Give `value`, or a copy of it if it is a function whose annotations cannot be evaluated.
+
+    From Python 3.14 an annotation may name what is imported only under TYPE_CHECKING, but
+    cloudpickle evaluates them all. The copy has them as strings.
+    """
+    if type(value) is not FunctionType or is_importable(value):
+        return value
+    try:
+        _ = value.__annotations__
+    except NameError:
+        copy = FunctionType(value.__code__, value.__globals__, closure=value.__closure__)
+        for name in "name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict":
+            setattr(copy, f"__{name}__", getattr(value, f"__{name}__"))
+        library = importlib.import_module("annotationlib")
+        copy.__annotations__ = library.get_annotations(value, format=library.Format.STRING)
+        return copy
+    return value
 
 
 def is_shared_by_torch(value: Any) -> bool:

@@ -12,7 +12,7 @@ from .. import _core
 from .._channels.pickling import Packed, pack, reduce_special, unpack
 from .._serving.errors import RemoteError
 from . import receive_code
-from .reducers import reduce_decoration
+from .reducers import reduce_decoration, with_sendable_annotations
 
 if TYPE_CHECKING:
     from .results import Job
@@ -22,7 +22,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         reduced = reduce_decoration(value) or reduce_special(value, self.carrier, self.loans)
         if reduced is NotImplemented:
-            reduced = super().reducer_override(value)
+            reduced = super().reducer_override(with_sendable_annotations(value))
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)
         return reduced

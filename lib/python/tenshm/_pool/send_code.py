@@ -37,6 +37,7 @@ from .reducers import (
     is_ordinary,
     is_shared_by_torch,
     reduce_decoration,
+    with_sendable_annotations,
 )
 from .snapshot import CONSTANT, Snapshot
 
@@ -185,7 +186,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.shipper.refer_to(code, self.definitions, self.parcel.needs)
 
     def _reduce_definition(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
+        reduced = super().reducer_override(with_sendable_annotations(value))
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, args, state, _, _, set_state = reduced

@@ -179,16 +179,22 @@ class Snapshot:
 
     def _open_function(self, function: FunctionType) -> list[Any]:
         # Python makes these two on first use, which would look like a change.
-        attributes, _ = vars(function), function.__annotations__
+        attributes = vars(function)
+        with contextlib.suppress(NameError):  # see with_sendable_annotations()
+            _ = function.__annotations__
         self._nodes.append(function)
         self._machinery |= {id(attributes), id(function.__kwdefaults__)}
         return [attributes, function.__defaults__, function.__kwdefaults__, function.__closure__]
 
     def _open_class(self, kind: type) -> list[Any]:
         _compat.slot_names(kind)  # adds a member now, which pickling would add later
+        # From Python 3.14 this computes the annotations. It is never sent, and its closure holds
+        # the whole class dict, parts of which cannot be pickled and so would always seem changed.
+        annotate = getattr(kind, "__annotate__", None)
         members = vars(kind)
         self._nodes += gc.get_referents(members)  # the dict behind the proxy
-        return [*kind.__bases__, *(x for name, x in members.items() if _is_own_member(name, x))]
+        own = (x for name, x in members.items() if x is not annotate and _is_own_member(name, x))
+        return [*kind.__bases__, *own]
 
     def holds(self) -> bool:
         """Whether all is as it was. One thread at a time may ask, unless it `is_slight`."""
