@@ -310,7 +310,7 @@ def test_task_may_use_a_lazy_import(threads):
 def test_time_spent_on_a_large_global_is_explained_once():
     code = """
         import tenshm._pool.send_code
-        tenshm._pool.send_code._PATIENCE = 0.002
+        tenshm._pool.send_code._SECONDS_BEFORE_WARNING = 0.002
         large = np.ones(1 << 23)
         def task():
             return large[0]

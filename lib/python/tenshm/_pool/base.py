@@ -1,4 +1,4 @@
-"""multiprocessing.Pool's methods, over one way to start a job."""
+"""BasePool: multiprocessing.Pool's map, imap and apply methods, which both kinds of pool share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The running part of a pool: its channels, its processes, and three threads.
+"""The owner's side of a process pool, which sends tasks, takes replies and learns of deaths.
 
 The feeder sends tasks as there is room for them, the collector takes replies, and the watcher
 learns of deaths. None of them refers to the Pool, which can therefore be collected.
@@ -29,7 +29,7 @@ from .launch import launch, worker_environment
 from .protocol import CANCELLABLE, CANCELLED, NOT_RUNNING, PACKED, VALUE
 from .replies import deliver, rebuild_error
 from .results import Job, WorkerDied
-from .send_code import Definitions, Parcel, Shipper
+from .send_code import Blob, CodeSender, Definitions
 
 # How far the pool runs ahead of its workers, so that a long or endless map takes little memory.
 _MAX_TASKS = 4096
@@ -39,16 +39,16 @@ _GRACE = 0.25  # seconds for idle workers to leave before they are killed
 _HOLE = getattr(functools, "Placeholder", object())  # in a partial, from Python 3.14
 
 # A task's job and its index there, its form, and what it refers to.
-_Sent = tuple[Job, int, int, Parcel, object]
+_Sent = tuple[Job, int, int, Blob, object]
 
 
 class Dispatcher:
     def __init__(self, size: int) -> None:
-        self.board = Dict.create()
+        self.shared_dict = Dict.create()
         self.tasks = Queue.create(redeliver=True)
         self.replies = Ring.create(patient=True)
-        self.shipper = Shipper(self.board)
-        self.parcels: dict[object, Parcel] = {}  # those that last as long as the pool
+        self.code_sender = CodeSender(self.shared_dict)
+        self.blobs: dict[object, Blob] = {}  # those that last as long as the pool
         self.pid = os.getpid()
         self.closing = False
         self.failure: BaseException | None = None  # why it stopped early
@@ -61,10 +61,10 @@ class Dispatcher:
         self._backlog: collections.deque[tuple[Job, Iterator[None]]] = collections.deque()
         self._lock = threading.RLock()
         self._stopping = threading.RLock()
-        self._nudge = threading.Event()  # for the feeder
+        self._feeder_wakeup = threading.Event()  # for the feeder
 
     def start(self) -> None:
-        self._workers = launch(self._size, "worker", self.board.name, worker_environment())
+        self._workers = launch(self._size, "worker", self.shared_dict.name, worker_environment())
         self._stop_watching = os.eventfd(0)
         _, self._collector, self._watcher = self._threads = [
             threading.Thread(target=run, name=f"tenshm-pool{run.__name__}", daemon=True)
@@ -80,7 +80,7 @@ class Dispatcher:
         return count <= self._size or (count < _MAX_TASKS and self._bytes < _MAX_BYTES)
 
     def _send(
-        self, job: Job, index: int, function: Parcel, form: int, arguments: Any, met: Definitions
+        self, job: Job, index: int, function: Blob, form: int, arguments: Any, met: Definitions
     ) -> None:
         task = next(self._ids)
         # Recorded first, since the reply may come at once.
@@ -91,7 +91,7 @@ class Dispatcher:
                 return
             size = self.tasks._put_plain((task, function.key, form, arguments))
             if size is None:
-                packed, needs = self.shipper.pack(arguments, met)
+                packed, needs = self.code_sender.pack(arguments, met)
                 self._sent[task] = job, index, form, function, needs
                 self.tasks.put((task, function.key, form | PACKED, packed))
                 size = sum(map(len, packed[1:]))
@@ -116,9 +116,7 @@ class Dispatcher:
         if task not in self._sent:
             self._retire(task)
 
-    def _sender(
-        self, job: Job, function: Parcel, form: int, chunks: Iterable[Any]
-    ) -> Iterator[None]:
+    def _sender(self, job: Job, function: Blob, form: int, chunks: Iterable[Any]) -> Iterator[None]:
         """Sends a task at each step."""
         count = 0
         met: Definitions = {}
@@ -132,14 +130,14 @@ class Dispatcher:
             count += 1
         job._end(count)
 
-    def _resolve_call(self, function: Callable[..., Any], arguments: Any) -> tuple[Parcel, Any]:
+    def _resolve_call(self, function: Callable[..., Any], arguments: Any) -> tuple[Blob, Any]:
         """For a single task, a callable that has state travels among the arguments."""
         args, kwargs = arguments
         if type(function) is functools.partial and not any(x is _HOLE for x in function.args):
             args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
             function = function.func
-        if parcel := self.shipper.definition_of(function):
-            return parcel, (args, kwargs)
+        if blob := self.code_sender.definition_of(function):
+            return blob, (args, kwargs)
         return self._resolve_call(operator.call, ((function, *args), kwargs))
 
     def submit(
@@ -148,30 +146,30 @@ class Dispatcher:
         """Start a job that has a task for each of `chunks`."""
         single = not form & (protocol.MAP | protocol.STARMAP)
         try:
-            parcel = self.shipper.definition_of(function)
-            if parcel is None and single:
-                parcel, *chunks = self._resolve_call(function, *chunks)
-            elif parcel is None:
-                parcel = self.shipper.post(function)
+            blob = self.code_sender.definition_of(function)
+            if blob is None and single:
+                blob, *chunks = self._resolve_call(function, *chunks)
+            elif blob is None:
+                blob = self.code_sender.store(function)
         except Exception as error:
             return job._abort(error)
         if single and not self._backlog and self._has_room():
             (arguments,) = chunks
-            return self._send(job, 0, parcel, form, arguments, {})
+            return self._send(job, 0, blob, form, arguments, {})
         with self._lock:
             if not self.failure:
-                self._backlog.append((job, self._sender(job, parcel, form, chunks)))
+                self._backlog.append((job, self._sender(job, blob, form, chunks)))
                 return self._wake_feeder()
         job._abort(self.failure)
 
     def _wake_feeder(self) -> None:
-        if not self._nudge.is_set():
-            self._nudge.set()
+        if not self._feeder_wakeup.is_set():
+            self._feeder_wakeup.set()
 
     def _feed(self) -> None:
         while not self.failure:
-            self._nudge.wait()
-            self._nudge.clear()
+            self._feeder_wakeup.wait()
+            self._feeder_wakeup.clear()
             with contextlib.suppress(IndexError):  # the backlog is empty
                 while self._feed_job(self._backlog[0][1]):
                     self._backlog.popleft()
@@ -200,7 +198,7 @@ class Dispatcher:
     def _handle(self, task: int, kind: int, contents: Any) -> None:
         if sent := self._retire(task):
             if sent[2] & CANCELLABLE:
-                self.board.pop(task, None)
+                self.shared_dict.pop(task, None)
             if kind == VALUE:
                 sent[0]._succeed(sent[1], contents)
             else:
@@ -232,16 +230,16 @@ class Dispatcher:
             if isinstance(subject, int):
                 answer = _compat.DupFd(subject)
             else:
-                answer = self._post_from_main(subject)
-        self.board[slot] = answer
+                answer = self._store_from_main(subject)
+        self.shared_dict[slot] = answer
 
-    def _post_from_main(self, name: str) -> str | None:
+    def _store_from_main(self, name: str) -> str | None:
         value = getattr(sys.modules["__main__"], name)
         if (value.__module__, value.__name__) != ("__main__", name):
             return None
-        if value not in self.parcels:
-            self.parcels[value] = self.shipper.post(value)
-        return self.parcels[value].key
+        if value not in self.blobs:
+            self.blobs[value] = self.code_sender.store(value)
+        return self.blobs[value].key
 
     def _watch(self) -> None:
         poller = select.poll()
@@ -261,7 +259,7 @@ class Dispatcher:
                 task = self.tasks.get_failed()[0]
                 self.tasks.task_done()
                 if sent := self._retire(task):
-                    self.board.pop(task, None)
+                    self.shared_dict.pop(task, None)
                     deaths = f"{protocol.MAX_DEATHS} workers died running this task"
                     sent[0]._fail(sent[1], WorkerDied(f"{deaths}; the last {ending}"))
                     self._made_room()
@@ -269,12 +267,12 @@ class Dispatcher:
     # Cancelling and ending
 
     def is_running(self, task: int) -> bool:
-        return not self.failure and bool(self.board.get(task, NOT_RUNNING) > 0)
+        return not self.failure and bool(self.shared_dict.get(task, NOT_RUNNING) > 0)
 
     def cancel(self, task: int) -> None:
         while task in self._sent:
-            state, version = self.board._read(task, NOT_RUNNING)
-            if self.board._swap(task, CANCELLED, version):
+            state, version = self.shared_dict._read(task, NOT_RUNNING)
+            if self.shared_dict._swap(task, CANCELLED, version):
                 if state > 0:
                     self._workers.signal(state, signal.SIGKILL)
                 return
@@ -282,14 +280,14 @@ class Dispatcher:
     def _is_idle(self) -> bool:
         return not self._backlog and not self._sent
 
-    def _dismiss(self) -> None:
+    def _wind_down(self) -> None:
         with contextlib.suppress(ValueError):  # another thread has closed them
             self._workers.wind_down()
             self.tasks.shutdown()
 
     def _end_if_done(self) -> None:
         if self.closing and self._is_idle():
-            self._dismiss()
+            self._wind_down()
 
     def close(self) -> None:
         self.closing = True
@@ -301,13 +299,13 @@ class Dispatcher:
             self.failure = self.failure or error
             jobs = {id(job): job for job, _ in self._backlog}
             self._backlog.clear()
-        self._dismiss()
+        self._wind_down()
         for task in list(self._sent):
             if sent := self._retire(task):
                 jobs[id(sent[0])] = sent[0]
         for job in jobs.values():
             job._abort(self.failure)
-        self._nudge.set()
+        self._feeder_wakeup.set()
 
     def join(self) -> None:
         self._watcher.join()
@@ -320,12 +318,12 @@ class Dispatcher:
         if threading.current_thread() in self._threads:  # in a callback, so it cannot wait
             return threading.Thread(target=self.terminate, name="tenshm-pool_stop").start()
         with self._stopping:
-            if not self.board.closed:
+            if not self.shared_dict.closed:
                 self._stop()
 
     def _stop(self) -> None:
         if self._is_idle():
-            self._dismiss()
+            self._wind_down()
             self._watcher.join(_GRACE)
         os.eventfd_write(self._stop_watching, 1)
         self._watcher.join()
@@ -333,8 +331,8 @@ class Dispatcher:
         self.replies.shutdown()
         self._collector.join()
         self._break(CancelledError("the pool was terminated"))
-        self.shipper.clear()
-        self.parcels.clear()
-        for channel in self.board, self.tasks, self.replies:
+        self.code_sender.clear()
+        self.blobs.clear()
+        for channel in self.shared_dict, self.tasks, self.replies:
             channel.close()
         os.close(self._stop_watching)

@@ -1,4 +1,4 @@
-"""Starting the fresh interpreter from which a pool's workers are forked."""
+"""Starts the fresh interpreter from which a pool's workers are forked."""
 
 from __future__ import annotations
 

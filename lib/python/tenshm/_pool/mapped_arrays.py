@@ -1,4 +1,4 @@
-"""NumPy arrays that lie in shared memory, which a copy would cut off from their writers."""
+"""Sends a NumPy array that lies in shared memory as a reference to that memory, not as a copy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""multiprocessing.Pool's interface, on the library's queue, ring and supervisor."""
+"""tenshm.Pool: checks the arguments, and starts a process pool or a threaded one."""
 
 from __future__ import annotations
 
@@ -81,12 +81,12 @@ class Pool(BasePool):
         self._dispatcher = dispatcher = Dispatcher(processes)
         if initializer is not None:
             self._initargs = tuple(initargs)  # a lock among them lasts only while it is held here
-            dispatcher.parcels[None] = dispatcher.shipper.post((initializer, self._initargs))
-        dispatcher.board[protocol.SETTINGS] = protocol.Settings(
+            dispatcher.blobs[None] = dispatcher.code_sender.store((initializer, self._initargs))
+        dispatcher.shared_dict[protocol.SETTINGS] = protocol.Settings(
             tasks=dispatcher.tasks.name,
             replies=dispatcher.replies.name,
             workers=processes,
-            initializer=None if initializer is None else dispatcher.parcels[None].key,
+            initializer=None if initializer is None else dispatcher.blobs[None].key,
             max_tasks=maxtasksperchild,
             entropy=secrets.randbits(128) if seed is None else seed,
             preload=list(preload),

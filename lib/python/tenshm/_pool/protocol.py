@@ -1,8 +1,9 @@
-"""What a pool and its workers say to each other.
+"""The messages and settings that pass between a process pool and its workers.
 
-A queue carries tasks: (id, the key of the function's parcel, form, arguments).
+A queue carries tasks: (id, the key of the function's blob, form, arguments).
 A ring carries replies: (id, kind, contents).
-A dict, the *board*, has the settings, the parcels, and the state of each task that has a Future.
+A shared dict has the settings, the blobs (pickled code and globals), and the state of each task
+that has a Future.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ VALUE = 0
 PACKED_VALUE = 1
 ERROR = 2  # (the packed exception or None, its summary, its traceback)
 SKIPPED = 3  # the task had been cancelled
-WANTED = 4  # (a name in __main__ or a file descriptor, where on the board to say what it is)
+WANTED = 4  # (a name in __main__ or a file descriptor, the key in the shared dict for the answer)
 BROKEN = 5  # as ERROR, from the initializer
 
 # The state of a task is one of these, or the pid of the worker that runs it.
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
     tasks: str
     replies: str
     workers: int
-    initializer: str | None  # the key of a parcel with the function and its arguments
+    initializer: str | None  # the key of a blob with the function and its arguments
     max_tasks: int | None
     entropy: int
     preload: list[str]

@@ -1,4 +1,4 @@
-"""The worker's half of send_code: how code and globals settle in its __main__."""
+"""The worker's half of send_code.py, which loads code and globals into its own __main__."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .protocol import WANTED
 
 _MISSING = object()
 
-_board: Dict
+_shared_dict: Dict
 _replies: Ring
 _received: dict[str, tuple[int, Any]] = {}  # the version and the value of each global
 _latest: dict[str, tuple[int, _Contents]] = {}  # the same, whether or not it was then set
@@ -35,24 +35,24 @@ def _main() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-def connect(board: Dict, replies: Ring) -> None:
-    global _board, _replies
-    _board, _replies = board, replies
+def connect(shared_dict: Dict, replies: Ring) -> None:
+    global _shared_dict, _replies
+    _shared_dict, _replies = shared_dict, replies
     _main()["__getattr__"] = _ask_for
 
 
 def _ask(subject: str | int) -> Any:
     slot = f"wanted {os.getpid()} {next(_requests)}"
     _replies.put((0, WANTED, (subject, slot)))
-    answer = _board.wait(slot)
-    del _board[slot]
+    answer = _shared_dict.wait(slot)
+    del _shared_dict[slot]
     return answer
 
 
 def _ask_for(name: str) -> Any:
     """Fetch what a pickle names, such as the class of an object that came through a Queue."""
     if not name.startswith("__") and (key := _ask(name)):
-        return open_parcel(key)
+        return load_blob(key)
     raise AttributeError(f"module '__main__' has no function or class {name!r}")
 
 
@@ -65,13 +65,13 @@ class RemoteDescriptor(NamedTuple):
         return int(_ask(self.number).detach())
 
 
-def open_parcel(key: str) -> Any:
-    return unpack(_board[key])
+def load_blob(key: str) -> Any:
+    return unpack(_shared_dict[key])
 
 
 @functools.lru_cache(maxsize=64)
 def definition(key: str) -> Any:
-    return open_parcel(key)
+    return load_blob(key)
 
 
 def _bind(name: str, version: int, value: Any) -> None:
@@ -83,11 +83,11 @@ def _bind(name: str, version: int, value: Any) -> None:
 
 
 class _Contents:
-    """What is in a global's parcel. While this is held, no second copy of it is made."""
+    """What is in a global's blob. While this is held, no second copy of it is made."""
 
     def __init__(self, key: str) -> None:
         self._others: set[_Contents] = set()
-        packed = _board[key]
+        packed = _shared_dict[key]
         unpickler: Any = _Unpickler(io.BytesIO(packed[1]), buffers=packed[2:])
         unpickler.others = self._others
         self.value, self.objects = unpickler.load()
@@ -106,7 +106,7 @@ class _Unpickler(pickle.Unpickler):
         return contents.objects[place[1]]
 
 
-def settle(globals_: list[tuple[str, int, str]], wanted: str | None) -> Any:
+def set_globals(globals_: list[tuple[str, int, str]], wanted: str | None) -> Any:
     """Set globals from their names, versions and keys, and give the value of the one `wanted`."""
     value = None
     for name, version, key in globals_:
@@ -136,21 +136,23 @@ def cached(function: Any, parameters: dict[str, Any], own: tuple[str, int] | Non
     return _or_known(wrapper, own)
 
 
-def come_back(kind: type, cargo: tuple[Callable[[Any, Any], None], Any]) -> None:
+def finish_returned_class(kind: type, payload: tuple[Callable[[Any, Any], None], Any]) -> None:
     """Finish unpickling a class in a reply. One of the pool's own keeps its own methods."""
     if kind not in sent_classes:
-        cargo[0](kind, cargo[1])
+        payload[0](kind, payload[1])
 
 
-def land(value: Any, cargo: tuple[Callable[[Any, Any], None], Any, Any, Any]) -> None:
-    """Finish unpickling a function or a class. It may name a parcel that sets its globals."""
-    set_state, state, needs, own = cargo
+def finish_definition(
+    value: Any, payload: tuple[Callable[[Any, Any], None], Any, Any, Any]
+) -> None:
+    """Finish unpickling a function or a class. It may name a blob that sets its globals."""
+    set_state, state, needs, own = payload
     version, known = _received.get(own[0], (0, None)) if own else (0, None)
     # A class that is here already keeps what this worker has set on it.
     if known is not value or version < own[1]:
         set_state(value, state)
     if needs and needs not in _opened:
-        open_parcel(needs)
+        load_blob(needs)
         if len(_opened) > 4096:
             _opened.clear()
         _opened.add(needs)

@@ -1,4 +1,4 @@
-"""What a pool can send beyond what cloudpickle can."""
+"""Pickling rules for what a pool must send and cloudpickle cannot."""
 
 from __future__ import annotations
 

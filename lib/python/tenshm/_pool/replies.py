@@ -35,7 +35,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _ReplyPickler(ByValuePickler):
     def _reduce_class(self, kind: type, reduced: Any) -> Any:
         make, args, state, _, _, set_state = reduced
-        return make, args, (set_state, state), None, None, receive_code.come_back
+        return make, args, (set_state, state), None, None, receive_code.finish_returned_class
 
 
 def pack_reply(value: Any, carrier: str) -> Packed:

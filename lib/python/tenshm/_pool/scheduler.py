@@ -1,8 +1,8 @@
-"""The part of a threaded pool that stays in its owner: who asked for what, and where it runs.
+"""The owner's side of a threaded pool, which accepts tasks and assigns them to processes.
 
-A submitter makes a queue of requests, and puts its name in the *door*, a queue named after
-the pool. The steward makes the queue of replies, so that each side learns of the other's death.
-Tasks pass through packed, so the owner imports nothing on their account.
+A submitter makes a queue of requests, and puts its name in the pool's connect queue, which is
+named after the pool. The scheduler makes the queue of replies, so that each side learns of the
+other's death. Tasks pass through packed, so the owner imports nothing on their account.
 
 Threads only turn what arrives into events. One thread acts on those, so nothing needs a lock.
 """
@@ -43,7 +43,7 @@ class Report(enum.IntEnum):
     POISONED = 4  # the process has lost the GPU, and is ending
     READY = 5
     BROKEN = 6  # the initializer failed
-    # From the steward alone
+    # From the scheduler alone
     STARTED = 7
     DIED = 8  # with the reason
 
@@ -64,7 +64,7 @@ class Settings(NamedTuple):
     initializer: Packed | None
 
 
-def door_name(pool: str) -> str:
+def connect_queue_name(pool: str) -> str:
     return pool + ".pool"
 
 
@@ -99,22 +99,22 @@ class _Trial:
 
 
 class _Process:
-    def __init__(self, steward: Steward, rank: int) -> None:
+    def __init__(self, scheduler: Scheduler, rank: int) -> None:
         self.rank = rank
         self.orders, self._reports = Queue.create(), Queue.create()
         self.trials: dict[int, _Trial] = {}
         self.is_ready = self.is_retiring = False
         self.started = 0
-        self.orders.put(tuple(steward.settings._replace(reports=self._reports.name, rank=rank)))
-        self.workers = launch(1, "thread_worker", self.orders.name, steward.environment)
-        start_thread(self._watch, steward, start_thread(self._read, steward))
+        self.orders.put(tuple(scheduler.settings._replace(reports=self._reports.name, rank=rank)))
+        self.workers = launch(1, "thread_worker", self.orders.name, scheduler.environment)
+        start_thread(self._watch, scheduler, start_thread(self._read, scheduler))
 
-    def _read(self, steward: Steward) -> None:
+    def _read(self, scheduler: Scheduler) -> None:
         with contextlib.suppress(_core.PeerDied):
             for report in self._reports:
-                steward.post(steward.on_report, self, *report)
+                scheduler.call_soon(scheduler.on_report, self, *report)
 
-    def _watch(self, steward: Steward, reader: threading.Thread) -> None:
+    def _watch(self, scheduler: Scheduler, reader: threading.Thread) -> None:
         endings = []
         poller = select.poll()
         poller.register(self.workers, select.POLLIN)
@@ -123,7 +123,7 @@ class _Process:
                 poller.poll()
         self._reports.shutdown()
         reader.join()
-        steward.post(steward.on_death, self, endings[0] if endings else "exited")
+        scheduler.call_soon(scheduler.on_death, self, endings[0] if endings else "exited")
 
     def kill(self) -> None:
         self.is_retiring = True
@@ -135,7 +135,7 @@ class _Process:
             handle.close()
 
 
-class Steward:
+class Scheduler:
     def __init__(
         self,
         name: str,
@@ -144,7 +144,7 @@ class Steward:
         max_tasks: int | None,
         environment: dict[str, str],
     ) -> None:
-        self.door = Queue.create(door_name(name))
+        self.connect_queue = Queue.create(connect_queue_name(name))
         self.settings = settings
         self.environment = environment
         self._threads, self._max_tasks = threads, max_tasks
@@ -155,11 +155,11 @@ class Steward:
         self._is_closing = False
         self._failure: tuple[Report, Any] | None = None  # the answer to everything, from now on
         self._processes = [_Process(self, rank) for rank in range(settings.processes)]
-        self._doorman = start_thread(self._answer_door)
+        self._acceptor = start_thread(self._accept_submitters)
         self.thread = start_thread(self._run)
 
-    def post(self, *event: Any) -> None:
-        """Have event[0] called with the rest, on the steward's thread."""
+    def call_soon(self, *event: Any) -> None:
+        """Have event[0] called with the rest, on the scheduler's thread."""
         self._events.put(event)
 
     def _run(self) -> None:
@@ -170,10 +170,10 @@ class Steward:
                 self._schedule()
         finally:
             with contextlib.suppress(FileNotFoundError):
-                _core.remove(self.door.name)
-            self.door.shutdown()
-            self._doorman.join()
-            self.door.close()
+                _core.remove(self.connect_queue.name)
+            self.connect_queue.shutdown()
+            self._acceptor.join()
+            self.connect_queue.close()
             for process in self._processes:
                 process.close()
             for submitter in self._submitters:
@@ -182,19 +182,19 @@ class Steward:
 
     # Submitters
 
-    def _answer_door(self) -> None:
-        for name, path in self.door:
+    def _accept_submitters(self) -> None:
+        for name, path in self.connect_queue:
             with contextlib.suppress(OSError):  # it has left already
                 submitter = _Submitter(Queue.open(name), Queue.create(replies_name(name)), path)
                 submitter.replies.put(sys.implementation.cache_tag)
-                self.post(self._submitters.add, submitter)
+                self.call_soon(self._submitters.add, submitter)
                 start_thread(self._listen, submitter)
 
     def _listen(self, submitter: _Submitter) -> None:
         with contextlib.suppress(_core.PeerDied):
             for request in submitter.requests:
-                self.post(self._on_request, submitter, *request)
-        self.post(self._on_departure, submitter)
+                self.call_soon(self._on_request, submitter, *request)
+        self.call_soon(self._on_departure, submitter)
 
     def _on_request(self, submitter: _Submitter, number: int, form: int, packed: Any) -> None:
         if packed is None:
@@ -234,7 +234,7 @@ class Steward:
         del trial.submitter.trials[trial.number]
         if trial.process is not None:
             trial.process.orders.put((Order.CANCEL.value, trial.task.id))
-            timer = threading.Timer(_GRACE, self.post, (self._on_overdue, trial))
+            timer = threading.Timer(_GRACE, self.call_soon, (self._on_overdue, trial))
             timer.daemon = True
             timer.start()
 
@@ -247,7 +247,7 @@ class Steward:
     def on_report(self, process: _Process, kind: int, task: int, contents: Any) -> None:
         if kind == Report.READY:
             process.is_ready = True
-            process.workers.wind_down()  # the steward replaces it, and not its supervisor
+            process.workers.wind_down()  # the scheduler replaces it, and not its supervisor
         elif kind == Report.BROKEN:
             self._break(Report.ERROR, contents)
         elif kind == Report.POISONED:

@@ -1,9 +1,9 @@
-"""How functions and classes of __main__ reach a pool's workers.
+"""Sends the functions, classes and globals of __main__ to a process pool's workers.
 
 They travel by value, through cloudpickle, but for their globals. In a worker they all share its
 own __main__, as they would under multiprocessing, so what an initializer sets is there for the
-tasks. Each global has a version and a parcel of its own, and is sent again only when it changes.
-An object that several globals share is in one parcel, which the others refer to.
+tasks. Each global has a version and a blob of its own, and is sent again only when it changes.
+An object that several globals share is in one blob, which the others refer to.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ from .reducers import (
 from .snapshot import CONSTANT, Snapshot
 
 _CACHED = 256
-_SLOW_LOOK = 0.001  # seconds for one global
-_PATIENCE = 2.0  # seconds of such looks, before the user is told
+_SLOW_CHECK = 0.001  # seconds for one global
+_SECONDS_BEFORE_WARNING = 2.0  # seconds of such checks, before the user is told
 _DEFINED = (FunctionType, type)
 _CODE = (*_DEFINED, BuiltinFunctionType, CACHE)
 _MISSING = object()
@@ -90,7 +90,7 @@ def _is_lasting(code: Any) -> bool:
 class _Global:
     """One version of a global."""
 
-    parcel: Parcel | None = None
+    blob: Blob | None = None
 
     def __init__(self, value: Any, version: int) -> None:
         self.value, self.version = value, version
@@ -99,7 +99,7 @@ class _Global:
         self.places: dict[int, _Place] = {}  # of its mutable objects, by their ids
 
 
-class Parcel:
+class Blob:
     """Something packed. While this lives, so do the handles and the globals that it refers to."""
 
     packed: Packed = ((),)
@@ -109,56 +109,56 @@ class Parcel:
     snapshot: Snapshot | None = None  # of a definition that is no global
     objects: list[Any]  # a global's mutable ones, held so that their ids stay theirs
 
-    def __init__(self, board: Dict) -> None:
-        self._board = board
+    def __init__(self, shared_dict: Dict) -> None:
+        self._shared_dict = shared_dict
         self._pid = os.getpid()
-        self.needs: list[Parcel] = []
+        self.needs: list[Blob] = []
         # The globals that it brings, and the names that its code might come to use.
         self.globals: dict[str, _Global] = {}
         self.undefined: set[str] = set()
 
-    def post(self, key: str) -> Parcel:
-        """Put it on the board, where workers look for it."""
-        self._board[key] = self.packed
+    def store(self, key: str) -> Blob:
+        """Put it in the shared dict, where workers look for it."""
+        self._shared_dict[key] = self.packed
         self.key, self.packed = key, ((),)
         return self
 
     def __del__(self, redeem: Any = _core.redeem, getpid: Any = os.getpid) -> None:
         if (self.loans or self.key) and self._pid == getpid():
             redeem(self.loans)
-            if self.key and not self._board.closed:
-                del self._board[self.key]
+            if self.key and not self._shared_dict.closed:
+                del self._shared_dict[self.key]
 
 
-# The parcels of the functions and classes that one call has met, so that it checks each once.
-Definitions = dict[Any, Parcel]
+# The blobs of the functions and classes that one call has met, so that it checks each once.
+Definitions = dict[Any, Blob]
 
-_Place = tuple[Parcel, int]  # an index into its objects
+_Place = tuple[Blob, int]  # an index into its objects
 
 
-class _Settling:
+class _SetGlobals:
     """When it is unpickled it sets globals, and becomes the value of one."""
 
     def __init__(self, *args: Any) -> None:
         self._args = args
 
     def __reduce__(self) -> Any:
-        return receive_code.settle, self._args
+        return receive_code.set_globals, self._args
 
 
 class _PlainPickler(pickle.Pickler):
     """For small arguments, several times as quick as _Pickler. It gives up on what needs that."""
 
-    __slots__ = "definitions", "needs", "shipper"
-    shipper: Shipper
-    needs: list[Parcel]
+    __slots__ = "code_sender", "definitions", "needs"
+    code_sender: CodeSender
+    needs: list[Blob]
     definitions: Definitions
 
     def reducer_override(self, value: Any) -> Any:
         if value is receive_code.definition:
             return NotImplemented
         if isinstance(value, _DEFINED):
-            if reference := self.shipper.refer_to(value, self.definitions, self.needs):
+            if reference := self.code_sender.refer_to(value, self.definitions, self.needs):
                 return reference
             if is_importable(value) and not cloudpickle.list_registry_pickle_by_value():
                 return NotImplemented
@@ -168,8 +168,8 @@ class _PlainPickler(pickle.Pickler):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    shipper: Shipper
-    parcel: Parcel
+    code_sender: CodeSender
+    blob: Blob
     definitions: Definitions
 
     def reducer_override(self, value: Any) -> Any:
@@ -183,7 +183,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_special(value, self.carrier, self.loans)
 
     def _refer_to(self, code: Any) -> Any:
-        return self.shipper.refer_to(code, self.definitions, self.parcel.needs)
+        return self.code_sender.refer_to(code, self.definitions, self.blob.needs)
 
     def _reduce_definition(self, value: Any) -> Any:
         reduced = super().reducer_override(with_sendable_annotations(value))
@@ -197,31 +197,38 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             needs = self._use(_globals_in(value.__code__))
         if isinstance(value, type):
             receive_code.sent_classes.add(value)
-        return make, args, (set_state, state, needs, own), None, None, receive_code.land
+        return (
+            make,
+            args,
+            (set_state, state, needs, own),
+            None,
+            None,
+            receive_code.finish_definition,
+        )
 
     def _own(self, value: Any) -> tuple[str, int] | None:
         """Its name and version. Bound to that name in the worker too, it can come back by name."""
         return self._bound_to(value.__name__) if _is_named(value) else None
 
     def _bound_to(self, name: str) -> tuple[str, int]:
-        return name, self.shipper.enclose(self.parcel, name).version
+        return name, self.code_sender.enclose(self.blob, name).version
 
     def _use(self, names: frozenset[str]) -> str | None:
-        """The key of a parcel that sets these globals, if a function has to open one."""
+        """The key of a blob that sets these globals, if a function has to open one."""
         if not names:
             return None
-        parcel = self.shipper.globals_of(names)
-        self.parcel.needs.append(parcel)
-        self.parcel.globals |= parcel.globals
-        self.parcel.undefined |= parcel.undefined
-        return parcel.key
+        blob = self.code_sender.globals_of(names)
+        self.blob.needs.append(blob)
+        self.blob.globals |= blob.globals
+        self.blob.undefined |= blob.undefined
+        return blob.key
 
 
 class _GlobalPickler(_Pickler):
-    """Packs one global, and only notes those that its code uses. `parcel` is what sets them all."""
+    """Packs one global, and only notes those that its code uses. `blob` is what sets them all."""
 
     uses: set[str]
-    places: dict[int, _Place]  # of the objects that are in other parcels
+    places: dict[int, _Place]  # of the objects that are in other blobs
     unplaced: dict[int, Any]
     objects: list[Any]  # those of them that it has met
 
@@ -249,17 +256,17 @@ class _GlobalPickler(_Pickler):
         self.uses |= names
 
 
-class Shipper:
+class CodeSender:
     """Packs what one pool sends. Any thread may use it."""
 
-    def __init__(self, board: Dict) -> None:
-        self._board = board
+    def __init__(self, shared_dict: Dict) -> None:
+        self._shared_dict = shared_dict
         self._lock = threading.RLock()
         self._counter = itertools.count(1)
         self._globals: dict[str, _Global] = {}
-        self._by_names: dict[frozenset[str], Parcel] = {}
-        self._definitions: dict[Any, Parcel] = {}
-        self._patience = _PATIENCE
+        self._by_names: dict[frozenset[str], Blob] = {}
+        self._definitions: dict[Any, Blob] = {}
+        self._seconds_until_warning = _SECONDS_BEFORE_WARNING
 
     def _holds(self, name: str, snapshot: Snapshot) -> bool:
         if snapshot.is_slight:
@@ -267,9 +274,11 @@ class Shipper:
         with self._lock:
             start = time.thread_time()
             holds = snapshot.holds()
-            if (seconds := time.thread_time() - start) > _SLOW_LOOK and self._patience > 0:
-                self._patience -= seconds
-                if self._patience <= 0:
+            if (
+                seconds := time.thread_time() - start
+            ) > _SLOW_CHECK and self._seconds_until_warning > 0:
+                self._seconds_until_warning -= seconds
+                if self._seconds_until_warning <= 0:
                     warnings.warn(
                         f"each call of the pool spends {seconds * 1000:.0f} ms looking for changes "
                         f"in {name!r}; keep it in a tenshm.Dataset, or make one call of map()",
@@ -278,16 +287,16 @@ class Shipper:
                     )
         return holds
 
-    def _is_current(self, parcel: Parcel) -> bool:
+    def _is_current(self, blob: Blob) -> bool:
         main = _main()
-        for name, known in parcel.globals.items():
+        for name, known in blob.globals.items():
             if main.get(name, _MISSING) is not known.value or (
                 known.snapshot and not self._holds(name, known.snapshot)
             ):
                 return False
-        if parcel.snapshot and not self._holds("a function", parcel.snapshot):
+        if blob.snapshot and not self._holds("a function", blob.snapshot):
             return False
-        return not parcel.undefined or main.keys().isdisjoint(parcel.undefined)
+        return not blob.undefined or main.keys().isdisjoint(blob.undefined)
 
     def _global(self, name: str) -> _Global:
         value, known = _main().get(name, _MISSING), self._globals.get(name)
@@ -299,19 +308,19 @@ class Shipper:
         return known
 
     def _forget(self, name: str) -> None:
-        """Let go of the parcels that have an old value of a global."""
+        """Let go of the blobs that have an old value of a global."""
         del self._globals[name]
-        cache: dict[Any, Parcel]
+        cache: dict[Any, Blob]
         for cache in self._by_names, self._definitions:
-            for key, parcel in list(cache.items()):
-                if name in parcel.globals:
+            for key, blob in list(cache.items()):
+                if name in blob.globals:
                     del cache[key]
 
-    def enclose(self, parcel: Parcel, name: str) -> _Global:
-        """Record that a global is part of `parcel`."""
-        if name not in parcel.globals:
-            parcel.globals[name] = self._global(name)
-        return parcel.globals[name]
+    def enclose(self, blob: Blob, name: str) -> _Global:
+        """Record that a global is part of `blob`."""
+        if name not in blob.globals:
+            blob.globals[name] = self._global(name)
+        return blob.globals[name]
 
     def _share(self, new: _Global, objects: dict[int, Any]) -> None:
         """Find those of its objects that were sent in a global which has not changed since."""
@@ -324,20 +333,20 @@ class Shipper:
             else:
                 self._forget(name)
 
-    def _pack_global(self, known: _Global, setter: Parcel) -> Parcel:
+    def _pack_global(self, known: _Global, setter: Blob) -> Blob:
         unplaced = known.snapshot.mutable_objects() if known.snapshot else {}
         self._share(known, unplaced)
-        places, parcel = known.places, Parcel(self._board)
-        parcel.needs, parcel.objects = list({place[0] for place in places.values()}), []
-        state = {"places": places, "unplaced": unplaced, "objects": parcel.objects}
+        places, blob = known.places, Blob(self._shared_dict)
+        blob.needs, blob.objects = list({place[0] for place in places.values()}), []
+        state = {"places": places, "unplaced": unplaced, "objects": blob.objects}
         # The list is full by the time that the pickler comes to it.
-        contents = known.value, parcel.objects
-        self._fill(parcel, contents, _GlobalPickler, parcel=setter, uses=known.uses, **state)
-        places.update((id(x), (parcel, i)) for i, x in enumerate(parcel.objects))
-        known.parcel = self._post(parcel)
-        return parcel
+        contents = known.value, blob.objects
+        self._fill(blob, contents, _GlobalPickler, blob=setter, uses=known.uses, **state)
+        places.update((id(x), (blob, i)) for i, x in enumerate(blob.objects))
+        known.blob = self._store(blob)
+        return blob
 
-    def _gather(self, setter: Parcel, names: Iterable[str], seen: set[str]) -> Iterator[Any]:
+    def _gather(self, setter: Blob, names: Iterable[str], seen: set[str]) -> Iterator[Any]:
         """The name, version and key of each of these globals, after those that its code uses."""
         for name in sorted(names):
             if name not in _main():
@@ -346,89 +355,92 @@ class Shipper:
                 seen.add(name)
                 known = self.enclose(setter, name)
                 try:
-                    parcel = known.parcel or self._pack_global(known, setter)
+                    blob = known.blob or self._pack_global(known, setter)
                 except Exception as error:
                     error.add_note(f"The task uses the global {name!r}.")
                     raise
                 yield from self._gather(setter, known.uses, seen)
-                yield name, known.version, parcel.key
+                yield name, known.version, blob.key
 
-    def _setter(self, names: Iterable[str], value: str | None = None) -> Parcel:
-        setter = Parcel(self._board)
-        setter.packed = (), pickle.dumps(_Settling(list(self._gather(setter, names, set())), value))
+    def _setter(self, names: Iterable[str], value: str | None = None) -> Blob:
+        setter = Blob(self._shared_dict)
+        setter.packed = (
+            (),
+            pickle.dumps(_SetGlobals(list(self._gather(setter, names, set())), value)),
+        )
         return setter
 
-    def globals_of(self, names: frozenset[str]) -> Parcel:
-        parcel = self._by_names.get(names)
-        if parcel is None or not self._is_current(parcel):
-            parcel = self._post(self._setter(names))
-            _remember(self._by_names, names, parcel)
-        return parcel
+    def globals_of(self, names: frozenset[str]) -> Blob:
+        blob = self._by_names.get(names)
+        if blob is None or not self._is_current(blob):
+            blob = self._store(self._setter(names))
+            _remember(self._by_names, names, blob)
+        return blob
 
-    def _fill(self, parcel: Parcel, value: Any, kind: type[_Pickler], /, **state: Any) -> Parcel:
+    def _fill(self, blob: Blob, value: Any, kind: type[_Pickler], /, **state: Any) -> Blob:
         def new_pickler(*args: Any, **options: Any) -> _Pickler:
             pickler: _Pickler = kind(*args, **options)
-            pickler.__dict__.update({"shipper": self, "parcel": parcel} | state)
+            pickler.__dict__.update({"code_sender": self, "blob": blob} | state)
             return pickler
 
-        outer, parcel.spawning = _compat.get_spawning_popen(), Spawning()
-        _compat.set_spawning_popen(parcel.spawning)
+        outer, blob.spawning = _compat.get_spawning_popen(), Spawning()
+        _compat.set_spawning_popen(blob.spawning)
         try:
-            parcel.packed = pack(value, self._board.name, new_pickler)
+            blob.packed = pack(value, self._shared_dict.name, new_pickler)
         finally:
             _compat.set_spawning_popen(outer)
-        parcel.loans = parcel.packed[0]
-        return parcel
+        blob.loans = blob.packed[0]
+        return blob
 
-    def _post(self, parcel: Parcel) -> Parcel:
-        return parcel.post(f"parcel {next(self._counter)}")
+    def _store(self, blob: Blob) -> Blob:
+        return blob.store(f"blob {next(self._counter)}")
 
-    def _pack(self, value: Any, met: Definitions) -> Parcel:
+    def _pack(self, value: Any, met: Definitions) -> Blob:
         with self._lock:
-            return self._fill(Parcel(self._board), value, _Pickler, definitions=met)
+            return self._fill(Blob(self._shared_dict), value, _Pickler, definitions=met)
 
-    def post(self, value: Any) -> Parcel:
-        return self._post(self._pack(value, {}))
+    def store(self, value: Any) -> Blob:
+        return self._store(self._pack(value, {}))
 
     def pack(self, value: Any, met: Definitions) -> tuple[Packed, object]:
         """A task's arguments, and something to hold for as long as they may be unpacked."""
         pickler = _PlainPickler(file := io.BytesIO(), 5)
-        pickler.shipper, pickler.definitions, pickler.needs = self, met, []
+        pickler.code_sender, pickler.definitions, pickler.needs = self, met, []
         try:
             pickler.dump(value)
             return ((), file.getvalue()), pickler.needs
         except Exception:
             pass
-        parcel = self._pack(value, met)
-        packed, parcel.packed = parcel.packed, ()
-        return packed, parcel
+        blob = self._pack(value, met)
+        packed, blob.packed = blob.packed, ()
+        return packed, blob
 
-    def refer_to(self, code: Any, met: Definitions, needs: list[Parcel]) -> Any:
-        """Reduce a function or a class of __main__ to its parcel's key. None for any other."""
-        if (parcel := met.get(code)) is None:
-            if not _is_named(code) or (parcel := self.definition_of(code)) is None:
+    def refer_to(self, code: Any, met: Definitions, needs: list[Blob]) -> Any:
+        """Reduce a function or a class of __main__ to its blob's key. None for any other."""
+        if (blob := met.get(code)) is None:
+            if not _is_named(code) or (blob := self.definition_of(code)) is None:
                 return None
-            met[code] = parcel
-        needs.append(parcel)
-        return receive_code.definition, (parcel.key,)
+            met[code] = blob
+        needs.append(blob)
+        return receive_code.definition, (blob.key,)
 
-    def definition_of(self, code: Callable[..., Any]) -> Parcel | None:
-        """The parcel of a function or a class as it is now, if it is one that tasks can share."""
+    def definition_of(self, code: Callable[..., Any]) -> Blob | None:
+        """The blob of a function or a class as it is now, if it is one that tasks can share."""
         if not isinstance(code, _CODE):
             return None
-        parcel = self._definitions.get(code)
-        if parcel and self._is_current(parcel):
-            return parcel
+        blob = self._definitions.get(code)
+        if blob and self._is_current(blob):
+            return blob
         if not _is_lasting(code):
             return None
         with self._lock:
             if _is_named(code):
-                parcel = self._setter([code.__name__], code.__name__)
+                blob = self._setter([code.__name__], code.__name__)
             else:
-                parcel = self._pack(code, {})
-                parcel.snapshot = None if is_importable(code) else Snapshot(code)
-            _remember(self._definitions, code, self._post(parcel))
-        return parcel
+                blob = self._pack(code, {})
+                blob.snapshot = None if is_importable(code) else Snapshot(code)
+            _remember(self._definitions, code, self._store(blob))
+        return blob
 
     def clear(self) -> None:
         for cache in self._globals, self._by_names, self._definitions:

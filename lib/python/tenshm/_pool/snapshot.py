@@ -1,4 +1,4 @@
-"""Telling whether an object has changed, at any depth, since it was sent."""
+"""Detects whether an object has changed, at any depth, since it was sent to the workers."""
 
 from __future__ import annotations
 

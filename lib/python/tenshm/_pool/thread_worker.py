@@ -1,4 +1,4 @@
-"""A process of a threaded pool, which runs tasks side by side."""
+"""A worker process of a threaded pool, which runs several tasks at once on threads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pools whose tasks share a process, and so a CUDA context, and that other programs can reach."""
+"""The submitter's side of a threaded pool, whose tasks share a process and its CUDA context."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .base import BasePool
 from .launch import worker_environment
 from .replies import ByValuePickler, deliver, rebuild_error
 from .results import Future, Job, WorkerDied
-from .scheduler import Report, Settings, Steward, door_name, replies_name, start_thread
+from .scheduler import Report, Scheduler, Settings, connect_queue_name, replies_name, start_thread
 
 T = TypeVar("T")
 
@@ -47,17 +47,17 @@ def _unique_name() -> str:
     return f"pool-{secrets.token_hex(8)}"
 
 
-def _knock(name: str, timeout: float | None) -> tuple[Queue, Queue]:
+def _connect(name: str, timeout: float | None) -> tuple[Queue, Queue]:
     """The queues of a new submitter: its requests, and their replies."""
     try:
-        door = Queue.open(door_name(name), timeout)
+        connect_queue = Queue.open(connect_queue_name(name), timeout)
     except FileNotFoundError:
         problem = f"no pool is called {name!r}; start one with Pool(1, threads=N, name={name!r})"
         raise FileNotFoundError(errno.ENOENT, problem) from None
-    with door:
+    with connect_queue:
         requests = _Requests.create(_unique_name())
         requests.maker = os.getpid()
-        door.put((requests.name, [os.path.abspath(folder) for folder in sys.path]))
+        connect_queue.put((requests.name, [os.path.abspath(folder) for folder in sys.path]))
     try:
         replies = Queue.open(replies_name(requests.name), _ANSWER_SECONDS)
     except FileNotFoundError:
@@ -74,7 +74,7 @@ class _Connection:
 
     def __init__(self, name: str, timeout: float | None) -> None:
         self.pid = os.getpid()
-        self._requests, self._replies = _knock(name, timeout)
+        self._requests, self._replies = _connect(name, timeout)
         self._numbers = itertools.count(1)
         self._changed = threading.Condition()
         self._sent: dict[int, tuple[Job, int, Any]] = {}  # with its index there, and its loans
@@ -232,11 +232,11 @@ class PoolLink(BasePool):
         self._end()
 
 
-def _end_steward(steward: Steward, pid: int, order: Callable[[], None]) -> None:
+def _end_scheduler(scheduler: Scheduler, pid: int, order: Callable[[], None]) -> None:
     if pid == os.getpid():
-        steward.post(order)
-        if steward.thread is not threading.current_thread():
-            steward.thread.join()
+        scheduler.call_soon(order)
+        if scheduler.thread is not threading.current_thread():
+            scheduler.thread.join()
 
 
 class ThreadedPool(PoolLink):
@@ -268,13 +268,17 @@ class ThreadedPool(PoolLink):
         # Streams that share one of the driver's queues wait for each other. Each takes 10 MiB.
         queues = str(min(max(8, threads + 2), _MAX_CUDA_QUEUES))
         environment = {"CUDA_DEVICE_MAX_CONNECTIONS": queues, **worker_environment()}
-        self._steward = steward = Steward(name, settings, threads, maxtasksperchild, environment)
-        self._stop = weakref.finalize(self, _end_steward, steward, os.getpid(), steward.terminate)
+        self._scheduler = scheduler = Scheduler(
+            name, settings, threads, maxtasksperchild, environment
+        )
+        self._stop = weakref.finalize(
+            self, _end_scheduler, scheduler, os.getpid(), scheduler.terminate
+        )
         super().__init__(name)
 
     def wait(self, timeout: float | None = None) -> None:
         """Serve other programs until another thread ends the pool, or Ctrl-C."""
-        self._steward.thread.join(timeout)
+        self._scheduler.thread.join(timeout)
 
     def terminate(self) -> None:
         """Stop the processes now, with every program's tasks."""
@@ -284,4 +288,4 @@ class ThreadedPool(PoolLink):
     def join(self) -> None:
         """Wait for the tasks that any program has submitted so far."""
         super().join()
-        _end_steward(self._steward, self._connection.pid, self._steward.close)
+        _end_scheduler(self._scheduler, self._connection.pid, self._scheduler.close)

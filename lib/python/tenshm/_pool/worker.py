@@ -1,4 +1,4 @@
-"""A pool's fork server, which imports what the workers share, and the workers that it forks."""
+"""A process pool's fork server, which imports what the workers share, and the workers' loop."""
 
 from __future__ import annotations
 
@@ -71,13 +71,13 @@ def line_buffer() -> None:
 
 
 class _Worker:
-    def __init__(self, board: Dict, settings: protocol.Settings) -> None:
-        self._board = board
+    def __init__(self, shared_dict: Dict, settings: protocol.Settings) -> None:
+        self._shared_dict = shared_dict
         self._settings = settings
         self._tasks = Queue.open(settings.tasks)
         self._replies = Ring.open(settings.replies)
-        self._function = functools.lru_cache(maxsize=16)(receive_code.open_parcel)
-        receive_code.connect(board, self._replies)
+        self._function = functools.lru_cache(maxsize=16)(receive_code.load_blob)
+        receive_code.connect(shared_dict, self._replies)
 
     def _report(self, task: int, kind: int, error: BaseException) -> None:
         self._replies.put((task, kind, describe_error(error, self._replies.name)))
@@ -85,25 +85,25 @@ class _Worker:
     def initialize(self, rank: int) -> bool:
         os.environ.update(TENSHM_RANK=str(rank), TENSHM_WORKERS=str(self._settings.workers))
         multiprocessing.current_process().name = f"PoolWorker-{rank}"
-        _seed(self._settings.entropy, rank, self._board.add(("workers", rank)))
+        _seed(self._settings.entropy, rank, self._shared_dict.add(("workers", rank)))
         if self._settings.initializer is None:
             return True
         try:
-            if self._board.add(("unfinished starts", rank)) > protocol.MAX_DEATHS:
+            if self._shared_dict.add(("unfinished starts", rank)) > protocol.MAX_DEATHS:
                 raise ChildProcessError(f"{protocol.MAX_DEATHS} workers died in the initializer")
-            function, args = receive_code.open_parcel(self._settings.initializer)
+            function, args = receive_code.load_blob(self._settings.initializer)
             function(*args)
         except BaseException as error:
             self._report(0, protocol.BROKEN, error)
             return False
-        self._board["unfinished starts", rank] = 0
+        self._shared_dict["unfinished starts", rank] = 0
         return True
 
     def _mark(self, task: int, state: int) -> bool:
         """Record a task's state, unless it has been cancelled."""
         while True:
-            old, version = self._board._read(task, NOT_RUNNING)
-            if old == CANCELLED or self._board._swap(task, state, version):
+            old, version = self._shared_dict._read(task, NOT_RUNNING)
+            if old == CANCELLED or self._shared_dict._swap(task, state, version):
                 return bool(old != CANCELLED)
 
     def _compute(self, key: str, form: int, arguments: Any) -> Any:
@@ -156,12 +156,12 @@ def flush() -> None:
             stream.flush()
 
 
-def main(board_name: str) -> NoReturn:
+def main(dict_name: str) -> NoReturn:
     gc.disable()  # what it freed would leave holes, which each worker would fill in its own copy
-    board = Dict.open(board_name)
-    settings = board[protocol.SETTINGS]
+    shared_dict = Dict.open(dict_name)
+    settings = shared_dict[protocol.SETTINGS]
     _prepare(settings)
-    worker = _Worker(board, settings)
+    worker = _Worker(shared_dict, settings)
     flush()
     gc.freeze()
 
