@@ -1,4 +1,4 @@
-"""The `tenshm` command: hands over to the program that the package carries."""
+"""The `tenshm` command, which replaces this process with the C program inside the package."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> None:
-    # Python ignores these, and a program would inherit that.
+    # Python ignores these signals, and the program would inherit that setting.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
     os.execv(os.path.join(os.path.dirname(__file__), "bin", "tenshm"), ["tenshm", *sys.argv[1:]])

@@ -1,4 +1,7 @@
-"""What every handle has: a `with` block, and a pickle that finds the same object again."""
+"""What every handle has: a `with` block, and a pickle that opens the same object again.
+
+The two functions that need no handle, objects() and rank(), are here too.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,12 @@ if TYPE_CHECKING:
 else:
     Base = object
 
+# A loan keeps an object alive until it is redeemed or its carrier, another object, is gone.
+# It is the object's name, the carrier's id and a ticket; see tenshm_lend() in tenshm.h.
 Loan = tuple[str, int, int]
 
-# Held until this process exits, and so the carrier of the loans that its pickles make.
+# An empty dataset that this process holds until it exits. It is the carrier for a handle that is
+# pickled outside any channel, so the object lives until the pickle is loaded or this process ends.
 _process_carrier: _core.Dataset | None = None
 
 
@@ -41,7 +47,7 @@ def flags(keep: bool, replace: bool) -> int:
 
 
 def namespace_of(name: str) -> str:
-    """The start of a name up to and with its colon, or "" if it has none."""
+    """Give the start of a name up to and including its colon, or "" if it has none."""
     return name[: name.find(":") + 1]
 
 
@@ -53,6 +59,7 @@ def check_identity(name: str, found: int, expected: int) -> None:
 
 
 def reopen(kind: type[Shared], name: str, identity: int, loan: Loan | None) -> Shared:
+    """Open the very object that a handle was pickled from, and never a successor of that name."""
     try:
         handle = kind.open(name)
         check_identity(name, handle.id, identity)
@@ -73,7 +80,7 @@ def _reopen_and_redeem(kind: type[Shared], name: str, identity: int, loan: Loan 
 
 
 class Shared(Base):
-    """Mixed into each of the extension's handle types."""
+    """A mixin that the package's classes combine with the extension's handle types."""
 
     if TYPE_CHECKING:
 
@@ -89,17 +96,16 @@ class Shared(Base):
         """Keep the object alive until the loan is redeemed or the object `carrier` is gone."""
         if self.closed:
             raise ValueError(f"the handle to {self.name!r} is closed; open it again")
-        # What lives in another namespace is for its owner to keep alive.
+        # An object of another namespace gets no loan: its owner must keep it alive.
         if namespace_of(self.name) != namespace_of(carrier):
             return None
         return _core.lend(self.name, self.id, carrier)
 
-    def _address(self, loan: Loan | None) -> tuple[type[Self], str, int, Loan | None]:
-        """The arguments for reopen()."""
+    def _reopen_arguments(self, loan: Loan | None) -> tuple[type[Self], str, int, Loan | None]:
         return type(self), self.name, self.id, loan
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen_and_redeem, self._address(self._lend(_carrier_name()))
+        return _reopen_and_redeem, self._reopen_arguments(self._lend(_carrier_name()))
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +118,7 @@ class Shared(Base):
 
 
 class ObjectInfo(NamedTuple):
-    """What can be told of an object without opening it."""
+    """What objects() reports about one object, without opening it."""
 
     name: str
     kind: str
@@ -130,6 +136,6 @@ def objects() -> list[ObjectInfo]:
 
 
 def rank() -> int | None:
-    """This worker's place in its Pool or in `tenshm run`, from 0. None in any other process."""
+    """Give this worker's number in its Pool or `tenshm run`, from 0, or None in other processes."""
     number = _core.Workers.rank()
     return None if number < 0 else number

@@ -1,4 +1,4 @@
-"""Training a sweep of multilayer perceptrons."""
+"""tenshm.train(), which drives the library's trainer over a sweep of multilayer perceptrons."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ Metrics = dict[str, Any]
 
 @dataclasses.dataclass
 class Trial:
-    """One combination of the lists, and where its last whole epoch left it.
+    """One combination of the hyperparameters, and its results after its last complete epoch.
 
-    A score that there is no telling, such as the accuracy of mean squared error, is NaN.
+    A score that does not apply, such as the accuracy under a mean squared error loss, is NaN.
     """
 
     hidden: tuple[int, ...]
@@ -47,40 +47,40 @@ class Trial:
     published: Weights | None = dataclasses.field(default=None, repr=False)
 
 
-def _count(what: str, value: Any, least: int) -> int:
+def _check_count(what: str, value: Any, least: int) -> int:
     number = operator.index(value)
     if not least <= number < 2**63:
         raise ValueError(f"{what} is {number}; give a whole number from {least} to 2**63 - 1")
     return number
 
 
-def _choice(what: str, value: str, choices: Sequence[str]) -> int:
+def _index_of_choice(what: str, value: str, choices: Sequence[str]) -> int:
     if value not in choices:
         raise ValueError(f"{what} is {value!r}; give one of {', '.join(choices)}")
     return choices.index(value)
 
 
-def _listed(what: str, values: Any) -> list[Any]:
+def _as_list(what: str, values: Any) -> list[Any]:
     items = list(values) if np.iterable(values) else [values]
     if not items:
         raise ValueError(f"{what} is empty, which makes no trial; give at least one value")
     return items
 
 
-def _counts(what: str, values: Iterable[Any], least: int) -> bytes:
-    return array("Q", [_count(what, value, least) for value in values]).tobytes()
+def _pack_counts(what: str, values: Iterable[Any], least: int) -> bytes:
+    return array("Q", [_check_count(what, value, least) for value in values]).tobytes()
 
 
-def _shapes(hidden: Any) -> tuple[bytes, ...]:
+def _pack_hidden(hidden: Any) -> tuple[bytes, ...]:
     if hidden is None:
         return ()
     items = list(hidden) if np.iterable(hidden) else [hidden]
     models = items if items and all(map(np.iterable, items)) else [items]
-    return tuple(_counts("a hidden width", widths, 1) for widths in models)
+    return tuple(_pack_counts("a hidden width", widths, 1) for widths in models)
 
 
-def _rates(what: str, values: Any) -> bytes:
-    return b"" if values is None else array("d", _listed(what, values)).tobytes()
+def _pack_rates(what: str, values: Any) -> bytes:
+    return b"" if values is None else array("d", _as_list(what, values)).tobytes()
 
 
 def _attach(stack: contextlib.ExitStack, data: Any) -> Dataset | None:
@@ -101,6 +101,7 @@ def _attach_init(stack: contextlib.ExitStack, init: Any) -> Dataset | None:
 def _run(
     trainer: _core.Trainer, on_metrics: Callable[[Metrics], object] | None
 ) -> list[list[Metrics]]:
+    """Train to the end, and give each trial's metrics for each epoch."""
     histories: list[list[Metrics]] = [[] for _ in trainer.trials()]
     try:
         more = True
@@ -116,7 +117,7 @@ def _run(
     return histories
 
 
-def _collect(
+def _collect_trials(
     trainer: _core.Trainer, histories: list[list[Metrics]], publish: str | None
 ) -> list[Trial]:
     trials = []
@@ -174,16 +175,25 @@ def train(
     """
     if input_scale == 0:
         raise ValueError("an input_scale of 0 would erase the input")
-    seeds = _counts("a seed", _listed("seed", seed), 0)
-    lists = _shapes(hidden), _rates("lr", lr), _rates("weight_decay", weight_decay), seeds
-    outputs = 0 if classes is None else _count("classes", classes, 1)
-    period = 0 if log_every is None else _count("log_every", log_every, 1)
-    method = _choice("loss", loss, _LOSSES), _choice("optimizer", optimizer, _OPTIMIZERS), momentum
+    seeds = _pack_counts("a seed", _as_list("seed", seed), 0)
+    lists = (
+        _pack_hidden(hidden),
+        _pack_rates("lr", lr),
+        _pack_rates("weight_decay", weight_decay),
+        seeds,
+    )
+    outputs = 0 if classes is None else _check_count("classes", classes, 1)
+    period = 0 if log_every is None else _check_count("log_every", log_every, 1)
+    method = (
+        _index_of_choice("loss", loss, _LOSSES),
+        _index_of_choice("optimizer", optimizer, _OPTIMIZERS),
+        momentum,
+    )
     settings = (
         parse_device(device),
         (input, labels, stream),
         (activation, output_activation, layers, input_scale or 0, outputs),
-        (*method, _count("batch", batch, 1), _count("epochs", epochs, 1), shuffle),
+        (*method, _check_count("batch", batch, 1), _check_count("epochs", epochs, 1), shuffle),
         (period, publish, keep * _core.KEEP),
         (None if out is None else os.fsencode(out), resume, replace),
     )
@@ -193,4 +203,4 @@ def train(
         objects = _attach(stack, dataset), _attach(stack, test), _attach_init(stack, init), ring
         trainer = _core.Trainer.create(objects, lists, settings)
         stack.callback(trainer.close)
-        return _collect(trainer, _run(trainer, on_metrics), publish)
+        return _collect_trials(trainer, _run(trainer, on_metrics), publish)

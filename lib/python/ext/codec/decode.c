@@ -3,63 +3,63 @@
 #include "python/ext/common/arrays.h"
 #include "python/ext/common/loans.h"
 
-struct decoder {
+struct item_reader {
     const char *start, *next, *end;
     PyObject *backing;
 };
 
-static void *damaged(void)
+static void *raise_damaged(void)
 {
     return PyErr_Format(PyExc_ValueError, "the message is not one that this tenshm can read");
 }
 
-static inline const char *take(struct decoder *decoder, uint64_t size)
+static inline const char *take(struct item_reader *reader, uint64_t size)
 {
-    if (size > (uint64_t)(decoder->end - decoder->next))
-        return damaged();
-    decoder->next += size;
-    return decoder->next - size;
+    if (size > (uint64_t)(reader->end - reader->next))
+        return raise_damaged();
+    reader->next += size;
+    return reader->next - size;
 }
 
-static inline bool take_word(struct decoder *decoder, void *out)
+static inline bool take_word(struct item_reader *reader, void *out)
 {
-    const char *word = take(decoder, 8);
+    const char *word = take(reader, 8);
     return word && memcpy(out, word, 8);
 }
 
-static inline bool take_count(struct decoder *decoder, uint64_t *count)
+static inline bool take_count(struct item_reader *reader, uint64_t *count)
 {
-    const char *first = take(decoder, 1);
-    return first && ((*count = (uint8_t)*first) < LONG_COUNT || take_word(decoder, count));
+    const char *first = take(reader, 1);
+    return first && ((*count = (uint8_t)*first) < LONG_COUNT || take_word(reader, count));
 }
 
-static PyObject *take_string(struct decoder *decoder, enum item item)
+static PyObject *take_string(struct item_reader *reader, enum item item)
 {
     uint64_t size;
-    const char *data = take_count(decoder, &size) ? take(decoder, size) : NULL;
+    const char *data = take_count(reader, &size) ? take(reader, size) : NULL;
     if (!data)
         return NULL;
     return item == ITEM_TEXT ? PyUnicode_DecodeUTF8(data, (Py_ssize_t)size, NULL)
                              : PyBytes_FromStringAndSize(data, (Py_ssize_t)size);
 }
 
-static PyObject *take_array(struct decoder *decoder)
+static PyObject *take_array(struct item_reader *reader)
 {
-    const uint8_t *head = (const uint8_t *)take(decoder, 2);
+    const uint8_t *head = (const uint8_t *)take(reader, 2);
     if (!head)
         return NULL;
     struct tenshm_array array = {.dtype = head[0], .ndim = head[1]};
     if (!dtype_format(array.dtype) || array.ndim > TENSHM_MAX_DIMS)
-        return damaged();
+        return raise_damaged();
     for (unsigned i = 0; i < array.ndim; i++)
-        if (!take_count(decoder, &array.shape[i]))
+        if (!take_count(reader, &array.shape[i]))
             return NULL;
-    uint64_t size = tenshm_array_bytes(&array), position = decoder->next - decoder->start;
-    if ((size >= LARGE_ITEM && !take(decoder, -position % ITEM_ALIGNMENT)) ||
-        !(array.data = (void *)take(decoder, size)))
+    uint64_t size = tenshm_array_bytes(&array), position = reader->next - reader->start;
+    if ((size >= LARGE_ITEM && !take(reader, -position % ITEM_ALIGNMENT)) ||
+        !(array.data = (void *)take(reader, size)))
         return NULL;
-    if (decoder->backing && size >= LARGE_ITEM)
-        return array_over(&array, decoder->backing, (char *)array.data - decoder->start);
+    if (reader->backing && size >= LARGE_ITEM)
+        return array_over(&array, reader->backing, (char *)array.data - reader->start);
     void *to;
     PyObject *copy = array_allocate(&array, &to);
     if (!copy)
@@ -71,32 +71,32 @@ static PyObject *take_array(struct decoder *decoder)
     return copy;
 }
 
-static PyObject *take_scalar(struct decoder *decoder)
+static PyObject *take_scalar(struct item_reader *reader)
 {
-    OWNED PyObject *array = take_array(decoder);
+    OWNED PyObject *array = take_array(reader);
     OWNED PyObject *no_index = PyTuple_New(0);
     return array ? PyObject_GetItem(array, no_index) : NULL;
 }
 
 // NOLINTBEGIN(misc-no-recursion): MAX_DEPTH bounds it
-static PyObject *take_item(struct decoder *decoder, unsigned depth);
+static PyObject *take_item(struct item_reader *reader, unsigned depth);
 
-static PyObject *take_container(struct decoder *decoder, enum item item, unsigned depth)
+static PyObject *take_container(struct item_reader *reader, enum item item, unsigned depth)
 {
     uint64_t count;
-    if (!take_count(decoder, &count))
+    if (!take_count(reader, &count))
         return NULL;
-    if (depth >= MAX_DEPTH || count > (uint64_t)(decoder->end - decoder->next))
-        return damaged();
+    if (depth >= MAX_DEPTH || count > (uint64_t)(reader->end - reader->next))
+        return raise_damaged();
     OWNED PyObject *container = item == ITEM_DICT    ? PyDict_New()
                                 : item == ITEM_TUPLE ? PyTuple_New((Py_ssize_t)count)
                                                      : PyList_New((Py_ssize_t)count);
     for (Py_ssize_t i = 0; container && i < (Py_ssize_t)count; i++) {
-        OWNED PyObject *first = take_item(decoder, depth + 1);
+        OWNED PyObject *first = take_item(reader, depth + 1);
         if (!first)
             return NULL;
         if (item == ITEM_DICT) {
-            OWNED PyObject *value = take_item(decoder, depth + 1);
+            OWNED PyObject *value = take_item(reader, depth + 1);
             if (!value || PyDict_SetItem(container, first, value) < 0)
                 return NULL;
         } else if ((item == ITEM_TUPLE ? PyTuple_SetItem : PyList_SetItem)(container, i,
@@ -107,9 +107,9 @@ static PyObject *take_container(struct decoder *decoder, enum item item, unsigne
     return TSM_TAKE(container);
 }
 
-static PyObject *take_item(struct decoder *decoder, unsigned depth)
+static PyObject *take_item(struct item_reader *reader, unsigned depth)
 {
-    const char *item = take(decoder, 1);
+    const char *item = take(reader, 1);
     if (!item)
         return NULL;
     int64_t integer;
@@ -121,40 +121,40 @@ static PyObject *take_item(struct decoder *decoder, unsigned depth)
     case ITEM_TRUE:
         return PyBool_FromLong(*item == ITEM_TRUE);
     case ITEM_INTEGER:
-        return take_word(decoder, &integer) ? PyLong_FromLong(integer) : NULL;
+        return take_word(reader, &integer) ? PyLong_FromLong(integer) : NULL;
     case ITEM_FLOAT:
-        return take_word(decoder, &real) ? PyFloat_FromDouble(real) : NULL;
+        return take_word(reader, &real) ? PyFloat_FromDouble(real) : NULL;
     case ITEM_TEXT:
     case ITEM_BYTES:
-        return take_string(decoder, *item);
+        return take_string(reader, *item);
     case ITEM_TUPLE:
     case ITEM_LIST:
     case ITEM_DICT:
-        return take_container(decoder, *item, depth);
+        return take_container(reader, *item, depth);
     case ITEM_ARRAY:
-        return take_array(decoder);
+        return take_array(reader);
     case ITEM_SCALAR:
-        return take_scalar(decoder);
+        return take_scalar(reader);
     default:
-        return damaged();
+        return raise_damaged();
     }
 }
 // NOLINTEND(misc-no-recursion)
 
 PyObject *decode_plain(const void *data, size_t size, uint64_t tag, PyObject *backing)
 {
-    struct decoder decoder = {data, data, (const char *)data + size, backing};
+    struct item_reader reader = {data, data, (const char *)data + size, backing};
     int64_t integer;
     switch (tag) {
     case TENSHM_TAG_INT64:
-        return take_word(&decoder, &integer) ? PyLong_FromLong(integer) : NULL;
+        return take_word(&reader, &integer) ? PyLong_FromLong(integer) : NULL;
     case TAG_TEXT:
         return PyUnicode_DecodeUTF8(data, (Py_ssize_t)size, NULL);
     case TAG_PLAIN:
     case TAG_SPLIT:
     case TAG_PACKED:
     case TAG_LENDING:
-        return take_item(&decoder, 0);
+        return take_item(&reader, 0);
     default:
         return PyBytes_FromStringAndSize(data, (Py_ssize_t)size);
     }
@@ -177,7 +177,7 @@ PyObject *decode_key(PyObject *dict, const struct tenshm_entry *entry)
     return PyUnicode_DecodeUTF8(entry->key.data, (Py_ssize_t)entry->key.size, "surrogateescape");
 }
 
-void settle(PyObject *packed, uint64_t tag)
+void end_loans(PyObject *packed, uint64_t tag)
 {
     if (!packed || tag != TAG_LENDING)
         return;

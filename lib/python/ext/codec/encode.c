@@ -2,20 +2,23 @@
 #include "python/ext/codec/codec.h"
 #include "python/ext/common/arrays.h"
 
-/* Past these, pickle does better: it writes what is repeated once. */
+/*
+ * An object with more items than this, or with more parts that something else also refers to, is
+ * left to pickle, which writes a repeated part only once. Short strings are simply repeated.
+ */
 #define MAX_ITEMS 4096
 #define MAX_SHARED 64
 #define SHORT_STRING 64
 
 enum mode {
-    VALUE,
-    PACKED,   /* From _pack(), and so plain whatever its size. */
-    KEY,      /* Only what equals nothing of another form. */
-    STAND_IN, /* From _stand_in(). */
+    VALUE,         /* An object of the user's. */
+    PACKED,        /* The result of _pack(), which has no limit on its items. */
+    KEY,           /* A dict key. It is refused if a key with other bytes could equal it. */
+    CANONICAL_KEY, /* The result of _canonical_key(). */
 };
 
 /* Each put_ function gives false, perhaps with no exception set, for what it cannot encode. */
-struct encoder {
+struct item_writer {
     struct message *message;
     enum mode mode;
     unsigned items, shared_count;
@@ -25,10 +28,14 @@ struct encoder {
 PyObject *call_hook(PyObject *channel, enum hook hook, PyObject *argument)
 {
     static const char *const texts[] = {
-        [HOOK_SPLIT] = "_split",   [HOOK_JOIN] = "_join",         [HOOK_PACK] = "_pack",
-        [HOOK_UNPACK] = "_unpack", [HOOK_STAND_IN] = "_stand_in", [HOOK_LABEL] = "_label",
+        [HOOK_SPLIT] = "_split",
+        [HOOK_JOIN] = "_join",
+        [HOOK_PACK] = "_pack",
+        [HOOK_UNPACK] = "_unpack",
+        [HOOK_CANONICAL_KEY] = "_canonical_key",
+        [HOOK_LABEL] = "_label",
     };
-    static PyObject *names[TSM_COUNT(texts)]; /* Only an interned name is looked up in a cache. */
+    static PyObject *names[TSM_COUNT(texts)]; /* Python's method cache needs interned names. */
     if (PyErr_Occurred() ||
         (!names[hook] && !(names[hook] = PyUnicode_InternFromString(texts[hook]))))
         return NULL;
@@ -90,13 +97,13 @@ static inline bool put_count(struct message *message, uint64_t count)
                               : put_byte(message, LONG_COUNT) && put_raw(message, &count, 8);
 }
 
-static bool put_contents(struct encoder *encoder, PyObject *owner, const void *data, size_t size)
+static bool put_contents(struct item_writer *writer, PyObject *owner, const void *data, size_t size)
 {
-    struct message *message = encoder->message;
-    if (size < LARGE_ITEM || encoder->mode >= KEY)
+    struct message *message = writer->message;
+    if (size < LARGE_ITEM || writer->mode >= KEY)
         return put_raw(message, data, size);
     size_t count = message->large_count;
-    if ((count & (count - 1)) == 0) {
+    if ((count & (count - 1)) == 0) { /* The list grows at 0 and at each power of two. */
         void *large = PyMem_Realloc(message->large, (2 * count + 1) * sizeof(*message->large));
         if (!large)
             return PyErr_NoMemory();
@@ -108,21 +115,21 @@ static bool put_contents(struct encoder *encoder, PyObject *owner, const void *d
     return true;
 }
 
-/* An object that is met twice must arrive as one object, which takes pickle. */
-static bool is_first_meeting(struct encoder *encoder, PyObject *object)
+/* An object that appears twice must arrive as one object, and only pickle can do that. */
+static bool is_first_reference(struct item_writer *writer, PyObject *object)
 {
-    if (encoder->mode != VALUE || Py_REFCNT(object) == 1)
+    if (writer->mode != VALUE || Py_REFCNT(object) == 1)
         return true;
-    for (unsigned i = 0; i < encoder->shared_count; i++)
-        if (encoder->shared[i] == object)
+    for (unsigned i = 0; i < writer->shared_count; i++)
+        if (writer->shared[i] == object)
             return false;
-    if (encoder->shared_count == MAX_SHARED)
+    if (writer->shared_count == MAX_SHARED)
         return false;
-    encoder->shared[encoder->shared_count++] = object;
+    writer->shared[writer->shared_count++] = object;
     return true;
 }
 
-/* The contents of a str or of bytes. NULL for a str with lone surrogates. */
+/* Give the contents of a str or of bytes, or NULL with no exception for lone surrogates. */
 static const char *contents_of(PyObject *string, size_t *size)
 {
     char *data;
@@ -133,13 +140,13 @@ static const char *contents_of(PyObject *string, size_t *size)
     return data;
 }
 
-static bool put_string(struct encoder *encoder, PyObject *string, enum item item)
+static bool put_string(struct item_writer *writer, PyObject *string, enum item item)
 {
     size_t size;
     const char *data = contents_of(string, &size);
-    return data && (size <= SHORT_STRING || is_first_meeting(encoder, string)) &&
-           put_byte(encoder->message, item) && put_count(encoder->message, size) &&
-           put_contents(encoder, string, data, size);
+    return data && (size <= SHORT_STRING || is_first_reference(writer, string)) &&
+           put_byte(writer->message, item) && put_count(writer->message, size) &&
+           put_contents(writer, string, data, size);
 }
 
 static bool put_integer(struct message *message, PyObject *object)
@@ -149,15 +156,14 @@ static bool put_integer(struct message *message, PyObject *object)
     return !overflow && put_raw(message, &value, sizeof(value));
 }
 
-static bool put_float(struct encoder *encoder, double value)
+static bool put_float(struct item_writer *writer, double value)
 {
-    /* A whole number equals an int, and NaN equals nothing. */
-    return (encoder->mode != KEY || (!isnan(value) && value != trunc(value))) &&
-           put_byte(encoder->message, ITEM_FLOAT) &&
-           put_raw(encoder->message, &value, sizeof(value));
+    /* As a key, a whole number must match the equal int, and NaN must match nothing. */
+    return (writer->mode != KEY || (!isnan(value) && value != trunc(value))) &&
+           put_byte(writer->message, ITEM_FLOAT) && put_raw(writer->message, &value, sizeof(value));
 }
 
-/* Which item a type of NumPy's is, or 0. */
+/* Give ITEM_ARRAY or ITEM_SCALAR for NumPy's common types, and 0 for any other type. */
 static enum item numpy_item(PyTypeObject *type)
 {
     static const char *const names[] = {"ndarray", "float32", "float64", "int64", "int32",
@@ -175,71 +181,71 @@ static enum item numpy_item(PyTypeObject *type)
     return 0;
 }
 
-static bool put_array(struct encoder *encoder, PyObject *array, enum item item)
+static bool put_array(struct item_writer *writer, PyObject *array, enum item item)
 {
     static const char padding[ITEM_ALIGNMENT];
-    struct message *message = encoder->message;
+    struct message *message = writer->message;
     TSM_CLEANUP(PyBuffer_Release) Py_buffer buffer = {0};
     if (PyObject_GetBuffer(array, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) {
         PyErr_Clear();
         return false;
     }
     enum tenshm_dtype dtype = buffer_dtype(&buffer);
-    bool fine = dtype && buffer.ndim <= TENSHM_MAX_DIMS && is_first_meeting(encoder, array) &&
-                put_raw(message, (uint8_t[]){item, dtype, buffer.ndim}, 3);
-    for (int i = 0; fine && i < buffer.ndim; i++)
-        fine = put_count(message, buffer.shape[i]);
-    if (fine && buffer.len >= LARGE_ITEM)
-        fine = put_raw(message, padding, -message->size % ITEM_ALIGNMENT);
-    return fine && put_contents(encoder, array, buffer.buf, buffer.len);
+    bool ok = dtype && buffer.ndim <= TENSHM_MAX_DIMS && is_first_reference(writer, array) &&
+              put_raw(message, (uint8_t[]){item, dtype, buffer.ndim}, 3);
+    for (int i = 0; ok && i < buffer.ndim; i++)
+        ok = put_count(message, buffer.shape[i]);
+    if (ok && buffer.len >= LARGE_ITEM)
+        ok = put_raw(message, padding, -message->size % ITEM_ALIGNMENT);
+    return ok && put_contents(writer, array, buffer.buf, buffer.len);
 }
 
 // NOLINTBEGIN(misc-no-recursion): MAX_DEPTH bounds it
-static bool put_item(struct encoder *encoder, PyObject *object, unsigned depth);
+static bool put_item(struct item_writer *writer, PyObject *object, unsigned depth);
 
-static bool put_container(struct encoder *encoder, PyObject *object, enum item item, unsigned depth)
+static bool put_container(struct item_writer *writer, PyObject *object, enum item item,
+                          unsigned depth)
 {
     Py_ssize_t count = item == ITEM_DICT ? PyDict_Size(object) : Py_SIZE(object);
-    if (encoder->mode == VALUE && (encoder->items += tsm_min(count, MAX_ITEMS)) >= MAX_ITEMS)
+    if (writer->mode == VALUE && (writer->items += tsm_min(count, MAX_ITEMS)) >= MAX_ITEMS)
         return false;
-    bool fine = depth < MAX_DEPTH &&
-                ((item == ITEM_TUPLE && !count) || is_first_meeting(encoder, object)) &&
-                put_byte(encoder->message, item) && put_count(encoder->message, count);
+    bool ok = depth < MAX_DEPTH &&
+              ((item == ITEM_TUPLE && !count) || is_first_reference(writer, object)) &&
+              put_byte(writer->message, item) && put_count(writer->message, count);
     PyObject *key, *value;
-    for (Py_ssize_t i = 0, position = 0; fine && i < count; i++) {
+    for (Py_ssize_t i = 0, position = 0; ok && i < count; i++) {
         if (item == ITEM_DICT)
-            fine =
-                PyDict_Next(object, &position, &key, &value) && put_item(encoder, key, depth + 1);
+            ok = PyDict_Next(object, &position, &key, &value) && put_item(writer, key, depth + 1);
         else
-            fine = (value = (item == ITEM_TUPLE ? PyTuple_GetItem : PyList_GetItem)(object, i));
-        fine = fine && put_item(encoder, value, depth + 1);
+            ok = (value = (item == ITEM_TUPLE ? PyTuple_GetItem : PyList_GetItem)(object, i));
+        ok = ok && put_item(writer, value, depth + 1);
     }
-    return fine;
+    return ok;
 }
 
-static bool put_item(struct encoder *encoder, PyObject *object, unsigned depth)
+static bool put_item(struct item_writer *writer, PyObject *object, unsigned depth)
 {
     PyTypeObject *type = Py_TYPE(object);
     if (type == &PyLong_Type)
-        return put_byte(encoder->message, ITEM_INTEGER) && put_integer(encoder->message, object);
+        return put_byte(writer->message, ITEM_INTEGER) && put_integer(writer->message, object);
     if (type == &PyUnicode_Type)
-        return put_string(encoder, object, ITEM_TEXT);
+        return put_string(writer, object, ITEM_TEXT);
     if (type == &PyFloat_Type)
-        return put_float(encoder, PyFloat_AsDouble(object));
+        return put_float(writer, PyFloat_AsDouble(object));
     if (type == &PyTuple_Type)
-        return put_container(encoder, object, ITEM_TUPLE, depth);
+        return put_container(writer, object, ITEM_TUPLE, depth);
     if (type == &PyBytes_Type)
-        return put_string(encoder, object, ITEM_BYTES);
+        return put_string(writer, object, ITEM_BYTES);
     if (object == Py_None)
-        return put_byte(encoder->message, ITEM_NONE);
-    if (encoder->mode == KEY)
+        return put_byte(writer->message, ITEM_NONE);
+    if (writer->mode == KEY)
         return false;
     if (type == &PyBool_Type)
-        return put_byte(encoder->message, object == Py_True ? ITEM_TRUE : ITEM_FALSE);
+        return put_byte(writer->message, object == Py_True ? ITEM_TRUE : ITEM_FALSE);
     if (type == &PyList_Type || type == &PyDict_Type)
-        return put_container(encoder, object, type == &PyList_Type ? ITEM_LIST : ITEM_DICT, depth);
+        return put_container(writer, object, type == &PyList_Type ? ITEM_LIST : ITEM_DICT, depth);
     enum item item = numpy_item(type);
-    return item && put_array(encoder, object, item);
+    return item && put_array(writer, object, item);
 }
 // NOLINTEND(misc-no-recursion)
 
@@ -286,11 +292,11 @@ static bool encode(struct message *message, PyObject *object, enum mode mode, ui
     if (mode == VALUE && PyLong_CheckExact(object))
         return put_integer(message, object) && set_pieces(message, TENSHM_TAG_INT64);
 
-    struct encoder encoder;
-    encoder.message = message;
-    encoder.mode = mode;
-    encoder.items = encoder.shared_count = 0;
-    if ((mode < KEY || put_byte(message, KEY_MARK)) && put_item(&encoder, object, 0) &&
+    struct item_writer writer;
+    writer.message = message;
+    writer.mode = mode;
+    writer.items = writer.shared_count = 0;
+    if ((mode < KEY || put_byte(message, KEY_MARK)) && put_item(&writer, object, 0) &&
         set_pieces(message, tag))
         return true;
     message_release(message);
@@ -329,9 +335,9 @@ bool encode_key(struct message *message, PyObject *dict, PyObject *key)
 {
     if (encode(message, key, KEY, TAG_PLAIN))
         return true;
-    OWNED PyObject *pair = call_hook(dict, HOOK_STAND_IN, key);
+    OWNED PyObject *pair = call_hook(dict, HOOK_CANONICAL_KEY, key);
     PyObject *plain = pair ? PyTuple_GetItem(pair, 0) : NULL;
-    if (plain && encode(message, plain, STAND_IN, TAG_PLAIN))
+    if (plain && encode(message, plain, CANONICAL_KEY, TAG_PLAIN))
         message->packed = TSM_TAKE(pair);
     else if (!PyErr_Occurred())
         PyErr_Format(PyExc_ValueError, "a key may be nested at most %d deep", MAX_DEPTH);

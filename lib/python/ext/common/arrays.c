@@ -123,7 +123,7 @@ PyObject *shape_tuple(const struct tenshm_array *array)
     return TSM_TAKE(shape);
 }
 
-/* numpy.ndarray(shape, dtype, memory, offset), without the last two if `memory` is NULL. */
+/* Call numpy.ndarray(shape, dtype, memory, offset), without the last two if `memory` is NULL. */
 static PyObject *new_ndarray(const struct tenshm_array *like, PyObject *memory, PyObject *offset)
 {
     static PyObject *ndarray, *dtypes[TSM_COUNT(formats)];

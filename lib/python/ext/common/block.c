@@ -7,40 +7,40 @@
 #include "python/ext/common/handle.h"
 
 #ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14; before that the call fails, at no cost. */
+#define MADV_POPULATE_WRITE 23 /* Before Linux 5.14 the call fails, which is harmless. */
 #endif
 
 #define REGION_BYTES (256 * TSM_MIB)
 #define MAX_SPARE_BYTES (64 * TSM_MIB) /* As much as malloc() may keep. */
-#define STRIDE (8 * TSM_MIB)
+#define POPULATE_AHEAD_BYTES (8 * TSM_MIB)
 
-struct span {
+struct memory_range {
     char *start;
     size_t size;
 };
 
 struct block {
     PyObject ob_base;
-    struct span span;
+    struct memory_range range;
 };
 
 static PyTypeObject *block_type;
-static struct span uncut;
-static struct span spares[MAX_SPARE_BYTES / LARGE_BLOCK]; /* The oldest is first. */
+static struct memory_range unused; /* What is left of the newest region. */
+static struct memory_range spares[MAX_SPARE_BYTES / LARGE_BLOCK]; /* The oldest is first. */
 static size_t spare_count, spare_bytes;
 
-static void unmap(struct span span)
+static void unmap(struct memory_range range)
 {
-    if (span.size)
-        munmap(span.start, span.size);
+    if (range.size)
+        munmap(range.start, range.size);
 }
 
-static struct span remove_spare(size_t index)
+static struct memory_range remove_spare(size_t index)
 {
-    struct span span = spares[index];
+    struct memory_range range = spares[index];
     memmove(&spares[index], &spares[index + 1], (--spare_count - index) * sizeof(*spares));
-    spare_bytes -= span.size;
-    return span;
+    spare_bytes -= range.size;
+    return range;
 }
 
 static bool map_region(size_t size)
@@ -51,44 +51,48 @@ static bool map_region(size_t size)
         return false;
     madvise(start, size, MADV_HUGEPAGE);
     size_t misalignment = -(uintptr_t)start % TSM_HUGE_PAGE;
-    unmap((struct span){start, misalignment});
-    unmap(uncut);
-    uncut = (struct span){start + misalignment, size - misalignment};
+    unmap((struct memory_range){start, misalignment});
+    unmap(unused);
+    unused = (struct memory_range){start + misalignment, size - misalignment};
     return true;
 }
 
 static void *populate(void *argument)
 {
-    TSM_AUTO_FREE struct span *span = argument;
-    /* It changes no contents, so it is harmless whatever has become of the span. */
-    madvise(span->start, span->size, MADV_POPULATE_WRITE);
+    TSM_AUTO_FREE struct memory_range *range = argument;
+    /* This changes no contents, so it is safe even if the range is in use or unmapped by now. */
+    madvise(range->start, range->size, MADV_POPULATE_WRITE);
     return NULL;
 }
 
-/* Clearing pages is slower than filling them, so a process that grows has another core do it. */
-static void populate_ahead(size_t cut)
+/*
+ * The kernel takes longer to zero new pages than we take to fill them. So while the process keeps
+ * growing, a short-lived thread faults in the pages that will be needed next.
+ */
+static void populate_ahead(size_t allocated)
 {
     static size_t growth;
-    if ((growth += cut) < STRIDE || uncut.size <= STRIDE)
+    if ((growth += allocated) < POPULATE_AHEAD_BYTES || unused.size <= POPULATE_AHEAD_BYTES)
         return;
     growth = 0;
-    TSM_AUTO_FREE struct span *span = malloc(sizeof(*span));
-    if (!span)
+    TSM_AUTO_FREE struct memory_range *range = malloc(sizeof(*range));
+    if (!range)
         return;
-    *span =
-        (struct span){uncut.start + STRIDE, tsm_min(STRIDE + TSM_HUGE_PAGE, uncut.size - STRIDE)};
+    *range = (struct memory_range){
+        unused.start + POPULATE_AHEAD_BYTES,
+        tsm_min(POPULATE_AHEAD_BYTES + TSM_HUGE_PAGE, unused.size - POPULATE_AHEAD_BYTES)};
     sigset_t all, old;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, populate, span) == 0) {
-        span = NULL;
+    if (pthread_create(&thread, NULL, populate, range) == 0) {
+        range = NULL;
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
-static bool span_take(size_t size, struct span *out)
+static bool range_allocate(size_t size, struct memory_range *out)
 {
     for (size_t i = spare_count; i-- > 0;) {
         if (spares[i].size >= size && spares[i].size - size <= size / 4) {
@@ -96,24 +100,24 @@ static bool span_take(size_t size, struct span *out)
             return true;
         }
     }
-    if (size > uncut.size && !map_region(tsm_max(size, REGION_BYTES)))
+    if (size > unused.size && !map_region(tsm_max(size, REGION_BYTES)))
         return false;
-    *out = (struct span){uncut.start, size};
-    uncut = (struct span){uncut.start + size, uncut.size - size};
+    *out = (struct memory_range){unused.start, size};
+    unused = (struct memory_range){unused.start + size, unused.size - size};
     populate_ahead(size);
     return true;
 }
 
-static void span_give_back(struct span span)
+static void range_free(struct memory_range range)
 {
-    if (span.size < LARGE_BLOCK || span.size > MAX_SPARE_BYTES) {
-        unmap(span);
+    if (range.size < LARGE_BLOCK || range.size > MAX_SPARE_BYTES) {
+        unmap(range);
         return;
     }
-    while (spare_bytes + span.size > MAX_SPARE_BYTES)
+    while (spare_bytes + range.size > MAX_SPARE_BYTES)
         unmap(remove_spare(0));
-    spares[spare_count++] = span;
-    spare_bytes += span.size;
+    spares[spare_count++] = range;
+    spare_bytes += range.size;
 }
 
 PyObject *block_new(size_t size, void **data)
@@ -121,23 +125,23 @@ PyObject *block_new(size_t size, void **data)
     OWNED PyObject *self = PyType_GenericAlloc(block_type, 0);
     if (!self)
         return NULL;
-    struct span *span = &((struct block *)self)->span;
-    if (size > PY_SSIZE_T_MAX || !span_take(tsm_round_up(size, tsm_page_size()), span))
+    struct memory_range *range = &((struct block *)self)->range;
+    if (size > PY_SSIZE_T_MAX || !range_allocate(tsm_round_up(size, tsm_page_size()), range))
         return PyErr_NoMemory();
-    *data = span->start;
+    *data = range->start;
     return TSM_TAKE(self);
 }
 
 static void block_dealloc(PyObject *self)
 {
-    span_give_back(((struct block *)self)->span);
+    range_free(((struct block *)self)->range);
     free_instance(self);
 }
 
 static int block_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
 {
-    struct span span = ((struct block *)self)->span;
-    return PyBuffer_FillInfo(buffer, self, span.start, (Py_ssize_t)span.size, false, flags);
+    struct memory_range range = ((struct block *)self)->range;
+    return PyBuffer_FillInfo(buffer, self, range.start, (Py_ssize_t)range.size, false, flags);
 }
 
 bool block_init(PyObject *module)

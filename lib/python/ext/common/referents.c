@@ -4,7 +4,7 @@
  */
 #include "python/ext/extension.h"
 
-/* The garbage collector's walk leaves out a dict's keys if they are strings. */
+/* A dict's own tp_traverse is no use here, because it skips the keys if they are all strings. */
 static int visit_dict(PyObject *dict, visitproc visit, void *context)
 {
     PyObject *key, *value;
@@ -14,7 +14,7 @@ static int visit_dict(PyObject *dict, visitproc visit, void *context)
     return 0;
 }
 
-/* Visit each object of a list, and then what it refers to. False if a visit stops the walk. */
+/* Visit each object of a list, and then what it refers to. Gives false if a visit says to stop. */
 static bool walk(PyObject *objects, visitproc visit, void *context)
 {
     for (Py_ssize_t i = 0; i < PyList_Size(objects); i++) {

@@ -41,7 +41,11 @@ bool parse_get(PyObject *const *args, Py_ssize_t count, PyObject *keywords, doub
            read_timeout(values[0], values[1], timeout);
 }
 
-/* A larger message is worth giving up the GIL, and a ring finds it warmer memory if it may wait. */
+/*
+ * A message up to this size is first tried with the GIL held and no timeout. A larger one takes
+ * long enough to copy that other threads should run. Also, a ring that is allowed to wait can reuse
+ * memory that is still in the cache for it.
+ */
 #define QUICK_SEND (64 * (size_t)1024)
 
 static int send_message(struct handle *handle, const struct message *message, double timeout)
@@ -67,7 +71,7 @@ PyObject *channel_put(PyObject *self, PyObject *const *args, Py_ssize_t count, P
     if (code == 0)
         return Py_NewRef(Py_None);
     raise_from_put(code);
-    settle(message.packed, message.tag);
+    end_loans(message.packed, message.tag);
     return NULL;
 }
 

@@ -68,8 +68,11 @@ PyObject *dataset_notes(const struct tenshm_dataset *dataset)
     return TSM_TAKE(result);
 }
 
-/* PyTorch writes to arrays that say they are read-only, so host views get pages of their own. */
-static PyObject *guarded_view(struct tenshm_dataset *dataset, struct tenshm_array array,
+/*
+ * PyTorch ignores an array's read-only flag. So a view of host memory uses a copy-on-write mapping,
+ * in which a stray write neither crashes this process nor reaches another.
+ */
+static PyObject *private_view(struct tenshm_dataset *dataset, struct tenshm_array array,
                               PyObject *owner, bool writable)
 {
     if (array.device == TENSHM_HOST && tenshm_array_bytes(&array)) {
@@ -88,7 +91,7 @@ static PyObject *offsets_view(struct tenshm_dataset *dataset, const struct tensh
                                    .shape = {array->records + 1},
                                    .data = array->offsets,
                                    .device = array->device};
-    return array->ragged ? guarded_view(dataset, offsets, owner, false) : Py_NewRef(Py_None);
+    return array->ragged ? private_view(dataset, offsets, owner, false) : Py_NewRef(Py_None);
 }
 
 PyObject *dataset_entry(struct tenshm_dataset *dataset, const char *name, PyObject *owner)
@@ -96,7 +99,7 @@ PyObject *dataset_entry(struct tenshm_dataset *dataset, const char *name, PyObje
     const struct tenshm_array *array = tenshm_dataset_array(dataset, name);
     if (!array)
         return PyErr_Format(PyExc_KeyError, "%s", tenshm_error());
-    OWNED PyObject *values = guarded_view(dataset, *array, owner, tenshm_dataset_writable(dataset));
+    OWNED PyObject *values = private_view(dataset, *array, owner, tenshm_dataset_writable(dataset));
     OWNED PyObject *offsets = values ? offsets_view(dataset, array, owner) : NULL;
     return offsets ? Py_BuildValue("sOzziO", name, values, tenshm_dtype_name(array->dtype),
                                    array->numpy_dtype, array->ragged, offsets)

@@ -47,7 +47,7 @@ static PyObject *dataset_once(PyObject *type, PyObject *args)
     return wrap(type, code, dataset);
 }
 
-/* Lets Ctrl-C cancel a long load or save. */
+/* A progress callback that lets Ctrl-C cancel a long load or save. */
 static int check_signals(void *Py_UNUSED(context), uint64_t Py_UNUSED(done),
                          uint64_t Py_UNUSED(total))
 {
@@ -95,7 +95,10 @@ static PyObject *dataset_save(PyObject *self, PyObject *file)
 static PyObject *dataset_publish(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    /* With the GIL, since other threads may be taking views. It only changes names and mappings. */
+    /*
+     * Keep the GIL, so that no other thread takes a view meanwhile. The call is quick, as it only
+     * changes names and mappings.
+     */
     return none_or_raise(tenshm_dataset_publish(handle->pointer));
 }
 

@@ -3,8 +3,11 @@
 #include "python/ext/common/arrays.h"
 #include "python/ext/common/handle.h"
 
-/* Where an entry is read to: the stack, or else an array that its own arrays can be views of. */
-struct reading {
+/*
+ * Where an entry is read to. A small one goes on the stack. A large one goes into the NumPy array
+ * `backing`, and the arrays in its value are then views of that, which saves a second copy.
+ */
+struct read_buffer {
     struct tenshm_entry entry;
     void *buffer;
     size_t capacity;
@@ -12,17 +15,17 @@ struct reading {
     _Alignas(ITEM_ALIGNMENT) char small[8 * LARGE_ITEM];
 };
 
-static void reading_release(struct reading *reading)
+static void read_buffer_release(struct read_buffer *reading)
 {
     Py_XDECREF(reading->backing);
 }
 
-#define READING(name)                                                                              \
-    TSM_CLEANUP(reading_release) struct reading name;                                              \
+#define READ_BUFFER(name)                                                                          \
+    TSM_CLEANUP(read_buffer_release) struct read_buffer name;                                      \
     (name).buffer = (name).small, (name).capacity = sizeof((name).small), (name).backing = NULL
 
-/* Whether to read again after `*code`, into a buffer that has grown. */
-static bool needs_more_room(struct reading *reading, int *code)
+/* If `*code` says that the buffer was too small, enlarge it and return true: read again. */
+static bool grow_if_too_small(struct read_buffer *reading, int *code)
 {
     if (*code != -EMSGSIZE)
         return false;
@@ -34,23 +37,23 @@ static bool needs_more_room(struct reading *reading, int *code)
     return reading->backing;
 }
 
-static PyObject *plain_value(const struct reading *reading)
+static PyObject *plain_value(const struct read_buffer *reading)
 {
     const struct tenshm_entry *entry = &reading->entry;
     return decode_plain(reading->buffer, entry->size, entry->tag, reading->backing);
 }
 
-static PyObject *value_of(PyObject *self, const struct reading *reading, bool removed)
+static PyObject *value_of(PyObject *self, const struct read_buffer *reading, bool removed)
 {
     OWNED PyObject *plain = plain_value(reading);
     PyObject *value = unpack(self, plain, reading->entry.tag);
     if (removed)
-        settle(plain, reading->entry.tag);
+        end_loans(plain, reading->entry.tag);
     return value;
 }
 
 static int look_up(struct handle *handle, const struct message *key, double timeout,
-                   struct reading *to)
+                   struct read_buffer *to)
 {
     const struct tenshm_bytes *bytes = key->pieces;
     int code;
@@ -58,11 +61,11 @@ static int look_up(struct handle *handle, const struct message *key, double time
         code = TRY_THEN_WAIT(handle, timeout, -ENOENT,
                              tenshm_dict_get(handle->pointer, bytes->data, bytes->size, to->buffer,
                                              to->capacity, SLICE, &to->entry));
-    while (needs_more_room(to, &code));
+    while (grow_if_too_small(to, &code));
     return code;
 }
 
-/* Whether the key is there, with what can be told without its value. */
+/* Look a key up without copying its value. This fills in the entry's tag, size and version. */
 static int probe(struct handle *handle, const struct message *key, struct tenshm_entry *entry)
 {
     char nothing;
@@ -71,10 +74,13 @@ static int probe(struct handle *handle, const struct message *key, struct tenshm
     return code == -EMSGSIZE ? 0 : code;
 }
 
-/* The plain data of a key's value if it has loans, which end when the value goes. Else None. */
-static PyObject *lending_value(struct handle *handle, const struct message *key)
+/*
+ * Give the plain data of a key's value if that has loans, and otherwise None. Whoever replaces or
+ * removes the value passes this to end_old_loans().
+ */
+static PyObject *value_with_loans(struct handle *handle, const struct message *key)
 {
-    READING(old);
+    READ_BUFFER(old);
     if (probe(handle, key, &old.entry) < 0 || old.entry.tag != TAG_LENDING)
         return Py_NewRef(Py_None);
     int code = look_up(handle, key, 0, &old);
@@ -83,31 +89,31 @@ static PyObject *lending_value(struct handle *handle, const struct message *key)
     return code == RAISED ? NULL : Py_NewRef(Py_None);
 }
 
-static void settle_old(PyObject *plain)
+static void end_old_loans(PyObject *plain)
 {
-    settle(plain, plain == Py_None ? TAG_PLAIN : TAG_LENDING);
+    end_loans(plain, plain == Py_None ? TAG_PLAIN : TAG_LENDING);
 }
 
-/* An item, and what its key points into. */
-struct writing {
+/* An item to store, and the objects that its key, label and cursor point into. */
+struct new_item {
     struct tenshm_item item;
     struct tenshm_cursor cursor;
     PyObject *label;
     struct message name;
 };
 
-static void writing_release(struct writing *writing)
+static void new_item_release(struct new_item *item)
 {
-    Py_XDECREF(writing->label);
-    message_release(&writing->name);
+    Py_XDECREF(item->label);
+    message_release(&item->name);
 }
 
-#define WRITING(variable)                                                                          \
-    TSM_CLEANUP(writing_release) struct writing variable;                                          \
+#define NEW_ITEM(variable)                                                                         \
+    TSM_CLEANUP(new_item_release) struct new_item variable;                                        \
     (variable).item = (struct tenshm_item){0}, (variable).label = NULL,                            \
     message_init(&(variable).name)
 
-/* From what _stand_ins() gave, or from no bytes for the start of the dict. */
+/* Read a cursor that _canonical_keys() returned. Empty bytes mean the start of the dict. */
 static bool read_cursor(PyObject *bytes, struct tenshm_cursor *out)
 {
     *out = (struct tenshm_cursor){.keys_only = true};
@@ -116,7 +122,7 @@ static bool read_cursor(PyObject *bytes, struct tenshm_cursor *out)
     return !PyErr_Occurred();
 }
 
-static bool set_key(PyObject *self, PyObject *key, struct writing *to)
+static bool set_item_key(PyObject *self, PyObject *key, struct new_item *to)
 {
     if (!encode_key(&to->name, self, key))
         return false;
@@ -136,9 +142,9 @@ static bool set_key(PyObject *self, PyObject *key, struct writing *to)
 static int try_store(struct handle *handle, PyObject *key, const struct message *value,
                      uint64_t expected)
 {
-    WRITING(new);
+    NEW_ITEM(new);
     OWNED PyObject *old =
-        set_key(&handle->ob_base, key, &new) ? lending_value(handle, &new.name) : NULL;
+        set_item_key(&handle->ob_base, key, &new) ? value_with_loans(handle, &new.name) : NULL;
     if (!old)
         return RAISED;
     new.item.pieces = value->pieces;
@@ -147,11 +153,11 @@ static int try_store(struct handle *handle, PyObject *key, const struct message 
     int code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
                              tenshm_dict_swap(handle->pointer, &new.item, expected, SLICE));
     if (code == 0)
-        settle_old(old);
+        end_old_loans(old);
     return code;
 }
 
-/* True, or False if the key's version is not `expected`. */
+/* Store a value and give True, or give False if the key's version is not `expected`. */
 static PyObject *store(PyObject *self, PyObject *key, PyObject *value, uint64_t expected)
 {
     ENTER(self);
@@ -161,10 +167,10 @@ static PyObject *store(PyObject *self, PyObject *key, PyObject *value, uint64_t 
     int code;
     do
         code = try_store(handle, key, &message, expected);
-    while (code == -ESTALE);
+    while (code == -ESTALE); /* A key that may equal this one has just been inserted. */
     PyObject *result = code == 0 || code == -EAGAIN ? PyBool_FromLong(!code) : raise_code(code);
     if (code < 0)
-        settle(message.packed, message.tag);
+        end_loans(message.packed, message.tag);
     return result;
 }
 
@@ -182,7 +188,7 @@ static PyObject *delete_key(PyObject *self, PyObject *key)
 {
     ENTER(self);
     MESSAGE(name);
-    OWNED PyObject *old = encode_key(&name, self, key) ? lending_value(handle, &name) : NULL;
+    OWNED PyObject *old = encode_key(&name, self, key) ? value_with_loans(handle, &name) : NULL;
     if (!old)
         return NULL;
     int code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
@@ -190,17 +196,20 @@ static PyObject *delete_key(PyObject *self, PyObject *key)
                                                 name.pieces->size, TENSHM_ANY_VERSION, SLICE));
     if (code < 0)
         return raise_for_key(code, key);
-    settle_old(old);
+    end_old_loans(old);
     return Py_NewRef(Py_None);
 }
 
-/* A key's value. If it is missing: `fallback`, or KeyError for NULL, and a version of 0. */
+/*
+ * Give a key's value, and its version if `version` is not NULL. For a missing key, leave `*version`
+ * alone and give `fallback`, or raise KeyError if that is NULL.
+ */
 static PyObject *fetch(PyObject *self, PyObject *key, PyObject *fallback, double timeout,
                        uint64_t *version)
 {
     ENTER(self);
     MESSAGE(name);
-    READING(found);
+    READ_BUFFER(found);
     int code = encode_key(&name, self, key) ? look_up(handle, &name, timeout, &found) : RAISED;
     if (code < 0)
         return code == -ENOENT && fallback ? Py_NewRef(fallback) : raise_for_key(code, key);
@@ -274,14 +283,17 @@ static PyObject *dict_swap(PyObject *self, PyObject *args)
                : NULL;
 }
 
-/* The sum, or None if it or the value is no 64-bit integer, or the key needs another look. */
+/*
+ * Add to an integer and give the sum. Give None, so that Python does it the slow way, if the value
+ * or the sum is not a 64-bit integer, or if a key that may equal this one has just been inserted.
+ */
 static PyObject *dict_add(PyObject *self, PyObject *args)
 {
     ENTER(self);
-    WRITING(new);
+    NEW_ITEM(new);
     PyObject *key;
     int64_t amount, sum;
-    if (!PyArg_ParseTuple(args, "Ol", &key, &amount) || !set_key(self, key, &new))
+    if (!PyArg_ParseTuple(args, "Ol", &key, &amount) || !set_item_key(self, key, &new))
         return NULL;
     int code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
                              tenshm_dict_add(handle->pointer, &new.item, amount, SLICE, &sum));
@@ -294,7 +306,7 @@ static PyObject *dict_pop(PyObject *self, PyObject *args)
 {
     ENTER(self);
     MESSAGE(name);
-    READING(found);
+    READ_BUFFER(found);
     PyObject *key, *fallback = NULL;
     if (!PyArg_UnpackTuple(args, "pop", 1, 2, &key, &fallback) || !encode_key(&name, self, key))
         return NULL;
@@ -303,13 +315,13 @@ static PyObject *dict_pop(PyObject *self, PyObject *args)
         code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
                              tenshm_dict_pop(handle->pointer, name.pieces->data, name.pieces->size,
                                              found.buffer, found.capacity, SLICE, &found.entry));
-    while (needs_more_room(&found, &code));
+    while (grow_if_too_small(&found, &code));
     if (code < 0)
         return code == -ENOENT && fallback ? Py_NewRef(fallback) : raise_for_key(code, key);
     return value_of(self, &found, true);
 }
 
-static PyObject *pair_of(PyObject *self, const struct reading *reading, bool removed)
+static PyObject *pair_of(PyObject *self, const struct read_buffer *reading, bool removed)
 {
     OWNED PyObject *key = decode_key(self, &reading->entry);
     return key ? Py_BuildValue("ON", key, value_of(self, reading, removed)) : NULL;
@@ -318,28 +330,28 @@ static PyObject *pair_of(PyObject *self, const struct reading *reading, bool rem
 static PyObject *dict_popitem(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    READING(found);
+    READ_BUFFER(found);
     int code;
     do
         code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
                              tenshm_dict_pop_last(handle->pointer, found.buffer, found.capacity,
                                                   SLICE, &found.entry));
-    while (needs_more_room(&found, &code));
+    while (grow_if_too_small(&found, &code));
     if (code == -ENOENT)
         return PyErr_Format(PyExc_KeyError, "popitem(): dictionary is empty");
     return code < 0 ? raise_code(code) : pair_of(self, &found, true);
 }
 
-enum listing { KEYS, ITEMS, LENDING_VALUES, STAND_INS };
+enum listing { KEYS, ITEMS, VALUES_WITH_LOANS, CANONICAL_KEYS };
 
-static PyObject *list_item(struct handle *handle, enum listing listing, struct reading *found)
+static PyObject *list_item(struct handle *handle, enum listing listing, struct read_buffer *found)
 {
     switch (listing) {
     case ITEMS:
         return pair_of(&handle->ob_base, found, false);
-    case LENDING_VALUES:
-        return lending_value(handle, &(struct message){.pieces = &found->entry.key});
-    case STAND_INS:
+    case VALUES_WITH_LOANS:
+        return value_with_loans(handle, &(struct message){.pieces = &found->entry.key});
+    case CANONICAL_KEYS:
         return decode_key(&handle->ob_base, &(struct tenshm_entry){.key = found->entry.key});
     default:
         return decode_key(&handle->ob_base, &found->entry);
@@ -352,16 +364,16 @@ static PyObject *list_entries(PyObject *self, enum listing listing, struct tensh
     cursor->keys_only = listing != ITEMS;
     OWNED PyObject *list = PyList_New(0);
     while (list) {
-        READING(found);
+        READ_BUFFER(found);
         int code;
         do
             code = tenshm_dict_next(handle->pointer, cursor, found.buffer, found.capacity,
                                     &found.entry);
-        while (needs_more_room(&found, &code));
+        while (grow_if_too_small(&found, &code));
         if (code < 0)
             return code == -ENOENT ? TSM_TAKE(list) : raise_code(code);
-        if ((listing == LENDING_VALUES && found.entry.tag != TAG_LENDING) ||
-            (listing == STAND_INS && !found.entry.label.size))
+        if ((listing == VALUES_WITH_LOANS && found.entry.tag != TAG_LENDING) ||
+            (listing == CANONICAL_KEYS && !found.entry.label.size))
             continue;
         OWNED PyObject *item = list_item(handle, listing, &found);
         if (!item || PyList_Append(list, item) < 0)
@@ -380,22 +392,23 @@ static PyObject *dict_items(PyObject *self, PyObject *Py_UNUSED(args))
     return list_entries(self, ITEMS, &(struct tenshm_cursor){0});
 }
 
-/* The stand-ins that were inserted after a cursor, and the cursor that is past them. */
-static PyObject *dict_stand_ins(PyObject *self, PyObject *after)
+/* Give the canonical forms of the labelled keys that lie after a cursor, and the new cursor. */
+static PyObject *dict_canonical_keys(PyObject *self, PyObject *after)
 {
     struct tenshm_cursor cursor;
-    PyObject *list = read_cursor(after, &cursor) ? list_entries(self, STAND_INS, &cursor) : NULL;
+    PyObject *list =
+        read_cursor(after, &cursor) ? list_entries(self, CANONICAL_KEYS, &cursor) : NULL;
     return Py_BuildValue("Ny#", list, cursor.place, sizeof(cursor.place));
 }
 
 static PyObject *dict_clear(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    OWNED PyObject *old = list_entries(self, LENDING_VALUES, &(struct tenshm_cursor){0});
+    OWNED PyObject *old = list_entries(self, VALUES_WITH_LOANS, &(struct tenshm_cursor){0});
     int code = old ? WAIT(handle, INFINITY, -ETIMEDOUT, tenshm_dict_clear(handle->pointer, SLICE))
                    : RAISED;
     for (Py_ssize_t i = 0; code == 0 && i < PyList_Size(old); i++)
-        settle_old(PyList_GetItem(old, i));
+        end_old_loans(PyList_GetItem(old, i));
     return none_or_raise(code);
 }
 
@@ -416,12 +429,12 @@ static PyMethodDef methods[] = {
     {"_create", dict_create, METH_VARARGS | METH_CLASS},
     {"_open", open_by_name, METH_VARARGS | METH_CLASS},
     {"get", METHOD(dict_get), METH_FASTCALL | METH_KEYWORDS, "A copy of a value, or `default`."},
-    {"pop", dict_pop, METH_VARARGS, "Remove a key and give its value, at once."},
+    {"pop", dict_pop, METH_VARARGS, "Remove a key and give its value, atomically."},
     {"popitem", dict_popitem, METH_NOARGS, "Remove the newest key, and give it with its value."},
     {"keys", dict_keys, METH_NOARGS, "A list of the keys, in the order of their insertion."},
     {"items", dict_items, METH_NOARGS, "A list of the keys, each with a copy of its value."},
-    {"clear", dict_clear, METH_NOARGS, "Remove every key, at once."},
-    {"_stand_ins", dict_stand_ins, METH_O},
+    {"clear", dict_clear, METH_NOARGS, "Remove every key, atomically."},
+    {"_canonical_keys", dict_canonical_keys, METH_O},
     {"_read", dict_read, METH_VARARGS},
     {"_swap", dict_swap, METH_VARARGS},
     {"_add", dict_add, METH_VARARGS},

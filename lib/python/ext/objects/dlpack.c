@@ -35,7 +35,7 @@ struct dl_versioned {
 
 static const char legacy_name[] = "dltensor", versioned_name[] = "dltensor_versioned";
 
-/* Every dtype whose elements fill whole bytes. */
+/* DLPack's type code for each dtype whose elements fill whole bytes. */
 static const uint8_t codes[] = {
     [TENSHM_BOOL] = DL_BOOL,
     [TENSHM_U8] = DL_UINT,
@@ -69,8 +69,8 @@ static bool is_contiguous(const struct dl_tensor *tensor)
     return contiguous || stride == 0;
 }
 
-/* What keeps the library from taking a tensor, or NULL. */
-static const char *describe(const struct dl_tensor *tensor, struct tenshm_array *out)
+/* Describe a tensor in `out` and return NULL, or return why the library cannot take it. */
+static const char *describe_tensor(const struct dl_tensor *tensor, struct tenshm_array *out)
 {
     if (tensor->device_type == DL_CUDA || tensor->device_type == DL_CUDA_MANAGED)
         out->device = TENSHM_CUDA(tensor->device_id);
@@ -97,13 +97,13 @@ bool dlpack_borrow(PyObject *capsule, struct tenshm_array *out)
     const char *problem;
     if (PyCapsule_IsValid(capsule, versioned_name)) {
         struct dl_versioned *versioned = PyCapsule_GetPointer(capsule, versioned_name);
-        problem = versioned->major == 1 ? describe(&versioned->tensor, out)
+        problem = versioned->major == 1 ? describe_tensor(&versioned->tensor, out)
                                         : "is in a later DLPack than 1; give it as a NumPy array";
     } else {
         struct dl_legacy *legacy = PyCapsule_GetPointer(capsule, legacy_name);
         if (!legacy)
             return false;
-        problem = describe(&legacy->tensor, out);
+        problem = describe_tensor(&legacy->tensor, out);
     }
     return !problem || PyErr_Format(PyExc_ValueError, "the array '%s' %s", out->name, problem);
 }
@@ -138,7 +138,7 @@ static void delete_versioned(struct dl_versioned *self)
     exported_free(self->context);
 }
 
-/* A consumer renames the capsule, and then owns the export. */
+/* A consumer that takes over the export renames the capsule, and then frees the export itself. */
 static void destroy_capsule(PyObject *capsule)
 {
     const char *name = PyCapsule_GetName(capsule);
@@ -195,7 +195,7 @@ PyObject *dlpack_device(PyObject *view, PyObject *Py_UNUSED(unused))
                   : Py_BuildValue("ii", DL_CPU, 0);
 }
 
-/* The stream needs nothing: the library has finished writing by the time there is a view. */
+/* The argument `stream` is ignored: the library has finished writing before a view exists. */
 PyObject *dlpack_export(PyObject *self, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"stream", "max_version", "dl_device", "copy", NULL};

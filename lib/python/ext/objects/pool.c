@@ -11,7 +11,7 @@ static void release(struct handle *handle)
     Py_END_ALLOW_THREADS
 }
 
-/* The strings of a tuple of bytes, then NULL. Release the result with free(). */
+/* Make a NULL-terminated array that points into a tuple of bytes. Release it with free(). */
 static char **strings_of(PyObject *tuple)
 {
     Py_ssize_t count = PyTuple_Size(tuple);
@@ -26,7 +26,7 @@ static char **strings_of(PyObject *tuple)
 
 static PyObject *workers_start(PyObject *type, PyObject *args)
 {
-    /* Python judges failures: a task may kill its worker as often as it likes. */
+    /* The library always replaces a dead worker. Python decides when to give up on a task. */
     struct tenshm_pool_options options = {.start = TENSHM_START_FORK_SERVER,
                                           .restart = TENSHM_RESTART_ALWAYS,
                                           .max_failures = UINT_MAX};
@@ -45,7 +45,10 @@ static PyObject *workers_start(PyObject *type, PyObject *args)
     return code < 0 ? raise_code(code) : handle_new(type, pool, release, "workers", 0);
 }
 
-/* How each worker that has ended since the last call did so. ChildProcessError after the last. */
+/*
+ * Give a list of texts, one for each worker that has failed or been killed since the last call.
+ * Once all the workers have ended for good and been reported, raise ChildProcessError.
+ */
 static PyObject *workers_endings(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
@@ -53,7 +56,7 @@ static PyObject *workers_endings(PyObject *self, PyObject *Py_UNUSED(args))
     while (endings) {
         struct tenshm_pool_event event = {0};
         int code = tenshm_pool_next(handle->pointer, 0, &event);
-        /* A pool that is over says so again at the next call, so its last endings go first. */
+        /* The library repeats an error at the next call, so return the endings so far first. */
         if (code < 0)
             return code == -ETIMEDOUT || PyList_Size(endings) ? TSM_TAKE(endings)
                                                               : raise_code(code);
@@ -101,7 +104,7 @@ static int fork_interpreter(void)
     return pid;
 }
 
-/* Returns in each worker, with its rank. */
+/* Become the pool's fork server. This returns only in the forked workers, and gives their rank. */
 static PyObject *workers_supervise(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(args))
 {
     unsigned rank;

@@ -3,7 +3,10 @@
 
 #include <pthread.h>
 
-/* An item of `held` is a tuple of this, as bytes, and the job's plain data if it has loans. */
+/*
+ * Each item of a channel's `held` is a pair: this struct as bytes, and either the job's plain data,
+ * if it has loans to end when the job is done, or None.
+ */
 struct held_job {
     struct tenshm_job job;
     pthread_t thread;
@@ -47,11 +50,11 @@ static PyObject *queue_create(PyObject *type, PyObject *args)
     return wrap(type, code, queue);
 }
 
-static bool hold(PyObject *held, const struct tenshm_job *job, PyObject *plain)
+static bool append_held_job(PyObject *held, const struct tenshm_job *job, PyObject *plain)
 {
-    struct held_job record = {*job, pthread_self()};
-    OWNED PyObject *item =
-        Py_BuildValue("y#O", &record, sizeof(record), job->tag == TAG_LENDING ? plain : Py_None);
+    struct held_job held_job = {*job, pthread_self()};
+    OWNED PyObject *item = Py_BuildValue("y#O", &held_job, sizeof(held_job),
+                                         job->tag == TAG_LENDING ? plain : Py_None);
     return item && PyList_Append(held, item) == 0;
 }
 
@@ -59,11 +62,11 @@ static PyObject *receive(struct channel *channel, const struct tenshm_job *job)
 {
     OWNED PyObject *plain = decode_plain(job->data, job->size, job->tag, NULL);
     tenshm_queue_release(channel->handle.pointer, job);
-    if (plain && channel->held && !hold(channel->held, job, plain))
+    if (plain && channel->held && !append_held_job(channel->held, job, plain))
         return NULL;
     PyObject *item = unpack(&channel->handle.ob_base, plain, job->tag);
     if (!channel->held)
-        settle(plain, job->tag);
+        end_loans(plain, job->tag);
     return item;
 }
 
@@ -91,18 +94,18 @@ static PyObject *queue_get_failed(PyObject *self, PyObject *Py_UNUSED(args))
                     : receive((struct channel *)self, &job);
 }
 
-static struct held_job record_of(PyObject *item)
+static struct held_job held_job_of(PyObject *item)
 {
-    struct held_job record;
-    memcpy(&record, PyBytes_AsString(PyTuple_GetItem(item, 0)), sizeof(record));
-    return record;
+    struct held_job held_job;
+    memcpy(&held_job, PyBytes_AsString(PyTuple_GetItem(item, 0)), sizeof(held_job));
+    return held_job;
 }
 
-/* Remove this thread's oldest job from `held`, else anyone's. */
-static PyObject *let_go(PyObject *held)
+/* Remove and return this thread's oldest job in `held`, or the oldest of all if it has none. */
+static PyObject *pop_held_job(PyObject *held)
 {
     Py_ssize_t count = PyList_Size(held), i = 0;
-    while (i < count && !pthread_equal(record_of(PyList_GetItem(held, i)).thread, pthread_self()))
+    while (i < count && !pthread_equal(held_job_of(PyList_GetItem(held, i)).thread, pthread_self()))
         i++;
     i %= count;
     OWNED PyObject *item = Py_NewRef(PyList_GetItem(held, i));
@@ -115,12 +118,12 @@ static PyObject *queue_task_done(PyObject *self, PyObject *Py_UNUSED(args))
     PyObject *held = ((struct channel *)self)->held;
     int code;
     if (held && PyList_Size(held)) {
-        OWNED PyObject *item = let_go(held);
+        OWNED PyObject *item = pop_held_job(held);
         if (!item)
             return NULL;
-        struct held_job record = record_of(item);
-        code = tenshm_queue_done(handle->pointer, &record.job);
-        settle(PyTuple_GetItem(item, 1), record.job.tag);
+        struct held_job held_job = held_job_of(item);
+        code = tenshm_queue_done(handle->pointer, &held_job.job);
+        end_loans(PyTuple_GetItem(item, 1), held_job.job.tag);
     } else {
         code = tenshm_queue_done(handle->pointer, NULL);
     }
@@ -152,6 +155,7 @@ static PyObject *queue_leave(PyObject *self, PyObject *Py_UNUSED(args))
     return Py_NewRef(Py_None);
 }
 
+/* The jobs that a parent has taken are not its forked child's to finish. */
 static PyObject *queue_forked(PyObject *self, PyObject *Py_UNUSED(args))
 {
     PyObject *held = ((struct channel *)self)->held;
@@ -181,7 +185,7 @@ static PyMethodDef methods[] = {
     {"put", METHOD(channel_put), METH_FASTCALL | METH_KEYWORDS, PUT_DOC},
     {"get", METHOD(queue_get), METH_FASTCALL | METH_KEYWORDS, GET_DOC},
     {"get_failed", queue_get_failed, METH_NOARGS,
-     "Take a job that has outlasted three takers, or raise queue.Empty. It needs a task_done()."},
+     "Take a job that three takers left undone, or raise queue.Empty. It needs a task_done()."},
     {"task_done", queue_task_done, METH_NOARGS,
      "Finish a job: this thread's oldest, if it has one."},
     {"join", METHOD(queue_join), METH_VARARGS | METH_KEYWORDS,

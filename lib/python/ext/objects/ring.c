@@ -41,10 +41,10 @@ static PyObject *ring_get(PyObject *self, PyObject *const *args, Py_ssize_t coun
     if (code < 0)
         return raise_from_get(code);
     OWNED PyObject *plain = decode_plain(message.data, message.size, message.tag, NULL);
-    /* With no memory for it now, the message stays for a later try. */
+    /* If decoding ran out of memory, the message stays in the ring for a later get(). */
     tenshm_ring_release(handle->pointer, plain || !PyErr_ExceptionMatches(PyExc_MemoryError));
     PyObject *item = unpack(self, plain, message.tag);
-    settle(plain, message.tag);
+    end_loans(plain, message.tag);
     return item;
 }
 

@@ -78,7 +78,7 @@ static PyObject *strings_subscript(PyObject *self, PyObject *key)
     return strings_item(self, index < 0 ? index + length : index);
 }
 
-/* Over an instance of this very type: a subclass would reach each item through __getitem__. */
+/* Iterate over an instance of the base type, since a subclass's __getitem__ would be slower. */
 static PyObject *strings_iterate(PyObject *self)
 {
     OWNED PyObject *plain = strings_over(strings_type, ((struct strings *)self)->view);

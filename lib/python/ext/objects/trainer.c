@@ -2,16 +2,17 @@
 #include "python/ext/common/handle.h"
 #include "python/ext/objects/dataset.h"
 
-enum { HELD = 4 };
+enum { HELD_COUNT = 4 };
 
 struct trainer {
     struct handle handle;
-    struct handle *held[HELD]; /* The datasets and the ring, of which it is a user. May be NULL. */
+    /* The trainer is a user of its training, test and initial datasets and of its metrics ring. */
+    struct handle *held[HELD_COUNT]; /* Those that were not given are NULL. */
 };
 
-static void let_go(struct handle **held)
+static void release_held(struct handle **held)
 {
-    for (size_t i = 0; i < HELD; i++) {
+    for (size_t i = 0; i < HELD_COUNT; i++) {
         if (!held[i])
             continue;
         handle_leave(held[i]);
@@ -27,50 +28,50 @@ static void release_pointer(struct handle *handle)
 static void release(struct handle *handle)
 {
     release_pointer(handle);
-    let_go(((struct trainer *)handle)->held);
+    release_held(((struct trainer *)handle)->held);
 }
 
-struct request {
+struct train_arguments {
     struct tenshm_train_options options;
-    struct handle *held[HELD];
+    struct handle *held[HELD_COUNT];
     struct tenshm_hidden *hidden;
 };
 
-static void release_request(struct request *request)
+static void release_arguments(struct train_arguments *arguments)
 {
-    let_go(request->held);
-    free(request->hidden);
+    release_held(arguments->held);
+    free(arguments->hidden);
 }
 
-static bool hold_objects(struct request *request, PyObject *objects)
+static bool hold_objects(struct train_arguments *arguments, PyObject *objects)
 {
-    void *pointers[HELD] = {0};
-    for (size_t i = 0; i < HELD; i++) {
+    void *pointers[HELD_COUNT] = {0};
+    for (size_t i = 0; i < HELD_COUNT; i++) {
         PyObject *object = PyTuple_GetItem(objects, (Py_ssize_t)i);
         if (object == Py_None)
             continue;
-        if (!object || !(request->held[i] = handle_enter(object)))
+        if (!object || !(arguments->held[i] = handle_enter(object)))
             return false;
         Py_INCREF(object);
-        pointers[i] = request->held[i]->pointer;
+        pointers[i] = arguments->held[i]->pointer;
     }
-    request->options.dataset = pointers[0];
-    request->options.test = pointers[1];
-    request->options.init = pointers[2];
-    request->options.metrics = pointers[3];
+    arguments->options.dataset = pointers[0];
+    arguments->options.test = pointers[1];
+    arguments->options.init = pointers[2];
+    arguments->options.metrics = pointers[3];
     return true;
 }
 
-/* Each list is the bytes of its 64-bit items. */
+/* _train.py passes each list as a bytes object of 64-bit items. */
 static const void *items_of(PyObject *bytes, size_t *count)
 {
     *count = (size_t)PyBytes_Size(bytes) / sizeof(uint64_t);
     return PyBytes_AsString(bytes);
 }
 
-static bool read_lists(struct request *request, PyObject *lists)
+static bool read_lists(struct train_arguments *arguments, PyObject *lists)
 {
-    struct tenshm_train_options *options = &request->options;
+    struct tenshm_train_options *options = &arguments->options;
     PyObject *hidden, *rates, *decays, *seeds;
     if (!PyArg_ParseTuple(lists, "O!SSS", &PyTuple_Type, &hidden, &rates, &decays, &seeds))
         return false;
@@ -78,12 +79,13 @@ static bool read_lists(struct request *request, PyObject *lists)
     options->weight_decays = items_of(decays, &options->weight_decay_count);
     options->seeds = items_of(seeds, &options->seed_count);
     options->hidden_count = (size_t)PyTuple_Size(hidden);
-    options->hidden = request->hidden = calloc(options->hidden_count + 1, sizeof(*request->hidden));
-    if (!request->hidden)
+    options->hidden = arguments->hidden =
+        calloc(options->hidden_count + 1, sizeof(*arguments->hidden));
+    if (!arguments->hidden)
         return PyErr_NoMemory();
     for (size_t i = 0; i < options->hidden_count; i++)
-        request->hidden[i].widths =
-            items_of(PyTuple_GetItem(hidden, (Py_ssize_t)i), &request->hidden[i].count);
+        arguments->hidden[i].widths =
+            items_of(PyTuple_GetItem(hidden, (Py_ssize_t)i), &arguments->hidden[i].count);
     return !PyErr_Occurred();
 }
 
@@ -108,29 +110,29 @@ static bool read_settings(struct tenshm_train_options *options, PyObject *settin
 
 static PyObject *trainer_metrics_bytes(PyObject *Py_UNUSED(type), PyObject *lists)
 {
-    TSM_CLEANUP(release_request) struct request request = {0};
-    if (!read_lists(&request, lists))
+    TSM_CLEANUP(release_arguments) struct train_arguments arguments = {0};
+    if (!read_lists(&arguments, lists))
         return NULL;
-    return PyLong_FromSize_t(tenshm_train_metrics_bytes(&request.options));
+    return PyLong_FromSize_t(tenshm_train_metrics_bytes(&arguments.options));
 }
 
 static PyObject *trainer_create(PyObject *type, PyObject *args)
 {
-    TSM_CLEANUP(release_request) struct request request = {0};
+    TSM_CLEANUP(release_arguments) struct train_arguments arguments = {0};
     PyObject *objects, *lists, *settings;
     if (!PyArg_ParseTuple(args, "OOO", &objects, &lists, &settings) ||
-        !hold_objects(&request, objects) || !read_lists(&request, lists) ||
-        !read_settings(&request.options, settings))
+        !hold_objects(&arguments, objects) || !read_lists(&arguments, lists) ||
+        !read_settings(&arguments.options, settings))
         return NULL;
     struct tenshm_trainer *created;
-    int code = WITHOUT_GIL(tenshm_trainer_create(&request.options, &created));
+    int code = WITHOUT_GIL(tenshm_trainer_create(&arguments.options, &created));
     if (code < 0)
         return raise_code(code);
     struct trainer *trainer = (struct trainer *)handle_new(type, created, release_pointer, "", 0);
     if (!trainer)
         return NULL;
-    for (size_t i = 0; i < HELD; i++)
-        trainer->held[i] = TSM_TAKE(request.held[i]);
+    for (size_t i = 0; i < HELD_COUNT; i++)
+        trainer->held[i] = TSM_TAKE(arguments.held[i]);
     trainer->handle.release = release;
     return &trainer->handle.ob_base;
 }
@@ -151,7 +153,7 @@ static PyObject *trainer_save(PyObject *self, PyObject *Py_UNUSED(args))
 static PyObject *trainer_metrics(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    struct tenshm_ring *ring = ((struct trainer *)self)->held[HELD - 1]->pointer;
+    struct tenshm_ring *ring = ((struct trainer *)self)->held[HELD_COUNT - 1]->pointer;
     char text[TENSHM_METRICS_BYTES];
     struct tenshm_message message = {0};
     int code = tenshm_ring_get(ring, text, sizeof(text), 0, &message);

@@ -109,7 +109,7 @@ static PyObject *get_nbytes(PyObject *self, void *Py_UNUSED(closure))
     return PyLong_FromUnsignedLongLong(tenshm_array_bytes(array_of(self)));
 }
 
-/* The dataset and the name of the array, or None. */
+/* Give the dataset and the name of the array, or None if the view is not of a dataset. */
 static PyObject *get_origin(PyObject *self, void *Py_UNUSED(closure))
 {
     PyObject *owner = ((struct view *)self)->owner;
@@ -117,7 +117,7 @@ static PyObject *get_origin(PyObject *self, void *Py_UNUSED(closure))
     return name ? Py_BuildValue("Os", owner, name) : Py_NewRef(Py_None);
 }
 
-/* It never says read-only, which PyTorch would refuse: the mapping itself refuses writes. */
+/* This never says read-only, which PyTorch would reject. The mapping itself refuses writes. */
 static PyObject *get_cuda_interface(PyObject *self, void *Py_UNUSED(closure))
 {
     const struct tenshm_array *array = array_of(self);

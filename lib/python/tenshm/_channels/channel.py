@@ -1,4 +1,4 @@
-"""Rings and queues of objects."""
+"""tenshm.Ring and tenshm.Queue, and how a process that exits normally leaves them."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ def leave_all() -> None:
 
 
 def _leave_with_multiprocessing() -> None:
-    """Its children end through _exit(), after its own finalizers but with no atexit."""
+    """Have leave_all() run at the end of a multiprocessing child too.
+
+    Such a child ends through os._exit(), which skips atexit, but it first runs multiprocessing's
+    own finalizers.
+    """
     if sys.modules.get("multiprocessing.util"):
 
         def add_finalizer(_: object = None) -> None:
             _compat.Finalize(None, leave_all, exitpriority=-100)
 
-        # A child drops its finalizers as it starts, which may be before or after this.
+        # A child clears its finalizers as it starts, which may be before or after this call.
+        # So add the finalizer now, and again after they are cleared.
         add_finalizer()
         _compat.register_after_fork(leave_all, add_finalizer)
 
@@ -49,7 +54,10 @@ _leave_with_multiprocessing()
 
 
 class Channel(Shared):
-    """The extension calls these for an object that is not plain data."""
+    """The base of rings, queues and dicts.
+
+    The extension calls these methods for an object that is not plain data; see ext/codec/codec.h.
+    """
 
     def _pack(self, value: Any) -> Packed:
         return pack(value, self.name)
@@ -60,7 +68,7 @@ class Channel(Shared):
 
 
 class _Stream(Channel):
-    """What a ring and a queue both have of queue.Queue."""
+    """The parts of queue.Queue's interface that rings and queues share."""
 
     if TYPE_CHECKING:
 
@@ -117,7 +125,8 @@ class Ring(_Stream, _core.Ring):
         """With `producers`, the stream ends when that many have finished, closed or exited.
 
         `lane_bytes` is how far each producer may run ahead (0: 256 KiB), though a message of any
-        size gets through. A `patient` ring waits for the killed to be replaced.
+        size gets through. A `patient` ring does not raise PeerDied for killed producers, but waits
+        for others to replace them.
         """
         if producers < 0:
             raise ValueError("producers must not be negative")
@@ -125,7 +134,7 @@ class Ring(_Stream, _core.Ring):
 
 
 class Queue(_Stream, _core.Queue):
-    """queue.Queue among processes: first in, first out, and unharmed by a kill."""
+    """A first-in, first-out queue.Queue that processes share. Killing one does not damage it."""
 
     @classmethod
     def create(

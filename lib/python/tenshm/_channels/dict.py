@@ -1,4 +1,4 @@
-"""A dict among processes."""
+"""tenshm.Dict. The single-key operations are in the extension, and this builds the rest on them."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from typing import Any, Self
 from .. import _core
 from .._handle import flags
 from .channel import Channel
-from .dict_keys import fits_int64, stand_in
+from .dict_keys import canonical_key, fits_int64
 
 _ABSENT = 0  # the version of a key that is not there
 _MISSING: Any = object()
-_LOOK_AGAIN = 0.5  # seconds
+_RECHECK_SECONDS = 0.5
 
 
 class Dict(Channel, _core.Dict):
     """A dict that any number of processes use at once. Values are copied in and out."""
 
-    _stand_in = stand_in
+    # The extension calls these for a key that is not simple plain data; see dict_keys.py.
+    _canonical_key = canonical_key
     _label = staticmethod(pickle.dumps)
     _unlabel = staticmethod(pickle.loads)
 
@@ -53,8 +54,8 @@ class Dict(Channel, _core.Dict):
     def wait(self, key: Any, timeout: float | None = None) -> Any:
         """The value of a key, once it is there."""
         deadline = time.monotonic() + (left := math.inf if timeout is None else timeout)
-        # Such a key may come under another stand-in than the one that is waited for.
-        longest = math.inf if self._stand_in(key)[1] is None else _LOOK_AGAIN
+        # An opaque key may arrive as an equal key with another pickle, which would not wake us.
+        longest = math.inf if self._canonical_key(key)[1] is None else _RECHECK_SECONDS
         while True:
             value, version = self._read(key, None, min(left, longest))
             if version != _ABSENT:
@@ -84,7 +85,7 @@ class Dict(Channel, _core.Dict):
         """An ordinary dict with the same items."""
         return dict(self.items())
 
-    _getvalue = copy
+    _getvalue = copy  # as a multiprocessing proxy has
     fromkeys = dict.fromkeys
 
     def __deepcopy__(self, memo: object) -> dict[Any, Any]:

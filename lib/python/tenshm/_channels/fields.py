@@ -1,4 +1,4 @@
-"""Dataclasses and named tuples as plain data, which travels several times as fast as a pickle."""
+"""Turns dataclasses and named tuples into plain data, which travels much faster than a pickle."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getne
 
 @functools.lru_cache(maxsize=256)
 def _is_only_fields(kind: Any) -> bool:
-    """Whether pickle would send nothing but the parts of its instances."""
+    """Whether pickling an instance of a class would send only what Parts holds."""
     if tuple in kind.__mro__:
         is_record = getattr(kind.__getnewargs__, "__module__", None) == "collections"
     else:
@@ -37,7 +37,7 @@ def _is_only_fields(kind: Any) -> bool:
 
 
 def split(value: Any) -> Parts | None:
-    """None for an object that takes pickle."""
+    """Take an object apart, or give None if it has to be pickled."""
     kind: Any = type(value)
     if type(kind) is not type or not _is_only_fields(kind):
         return None
@@ -51,6 +51,7 @@ def split(value: Any) -> Parts | None:
 
 
 def join(parts: Parts) -> Any:
+    """Rebuild the object that split() took apart."""
     module, name, args, state = parts
     kind: Any = getattr(sys.modules.get(module), name, None)
     if kind is None:

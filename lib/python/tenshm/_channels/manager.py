@@ -11,7 +11,7 @@ from .dict import Dict
 class Manager:
     """Makes queues and dicts that behave as those of multiprocessing's Manager.
 
-    They do not depend on it: each lives until the last process lets go of it.
+    They do not depend on the manager: each lives for as long as some process holds it.
     """
 
     def Queue(self, maxsize: int = 0) -> channel.Queue:

@@ -1,4 +1,8 @@
-"""Pickling, for what the extension does not encode itself. Arrays stay outside the pickle."""
+"""Pickles the objects that the extension cannot encode itself.
+
+Arrays and tensors travel beside the pickle, which saves copying them into it. Handles travel as
+references, with loans that keep their objects alive on the way.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from .. import _compat, _core
 from .._data.arrays import Array
 from .._handle import Loan, Shared, reopen
 
-# The loans that keep its handles alive, the pickle, and then the bytes of each array.
+# A packed object: the loans for its handles, its pickle, and then the bytes of each of its arrays.
 Packed = tuple[Any, ...]
 
 
@@ -23,7 +27,7 @@ def _bytes_of(array: Array) -> pickle.PickleBuffer:
 
 
 def _writable(buffer: Any) -> Any:
-    """Pickle wraps the receiver's own copy as read-only if the sender's array was."""
+    """Undo the read-only wrapper that pickle adds if the sender's array was read-only."""
     return buffer.obj if isinstance(buffer, memoryview) else buffer
 
 
@@ -57,24 +61,28 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 def multiprocessing_reducer(value: Any) -> Any:
-    """How multiprocessing would send a connection, a socket or the like. None for the rest."""
+    """Give multiprocessing's reducer for a connection, a socket or the like, or else None."""
     if sys.modules.get("multiprocessing.reduction") and not callable(value):
         return _compat.extra_reducers.get(type(value))
     return None
 
 
 def reduce_special(value: Any, carrier: str, loans: list[Loan]) -> Any:
-    """A pickler's reducer_override(), which lends the handles that it meets to `carrier`."""
+    """Do the work of a pickler's reducer_override().
+
+    Each handle is lent to the object named `carrier`, and its loan is added to `loans`.
+    """
     kind = type(value)
     if kind is np.ndarray:
         return _reduce_array(value)
     if isinstance(value, Shared):
         if loan := value._lend(carrier):
             loans.append(loan)
-        return reopen, value._address(loan)
+        return reopen, value._reopen_arguments(loan)
     if kind.__name__ == "Tensor" and kind.__module__ == "torch":
         return _reduce_tensor(value)
-    # Those of torch would move a storage to shared memory, for one receiver to fetch once.
+    # PyTorch's reducers are not used. They would move a storage into shared memory, where only
+    # one receiver could fetch it, and only once.
     reducer = multiprocessing_reducer(value)
     return reducer(value) if reducer and not kind.__module__.startswith("torch") else NotImplemented
 

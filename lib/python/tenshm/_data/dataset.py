@@ -170,5 +170,5 @@ class Dataset(ArrayReader, _core.Dataset):
     def _lend(self, carrier: str) -> Loan | None:
         return None if self._is_draft else super()._lend(carrier)
 
-    def _address(self, loan: Loan | None) -> tuple[type[Self], str, int, Loan | None]:
+    def _reopen_arguments(self, loan: Loan | None) -> tuple[type[Self], str, int, Loan | None]:
         return type(self), self._draft_name() if self._is_draft else self.name, self.id, loan
