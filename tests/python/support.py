@@ -1,4 +1,4 @@
-"""What the tests share."""
+"""Helpers that start processes for the tests, and that wait for a condition with a deadline."""
 
 import contextlib
 import multiprocessing
@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ PRELUDE = "import os, pickle, queue, signal, sys, time\nimport numpy as np\nimpo
 
 
 def command_for(code):
+    """The command that runs `code` after PRELUDE in a new interpreter."""
     return [sys.executable, "-W", "error::ResourceWarning", "-c", PRELUDE + textwrap.dedent(code)]
 
 
@@ -37,6 +39,7 @@ def run_script(code, *, quiet=True, timeout=50, **environment):
 
 @contextlib.contextmanager
 def running_script(code):
+    """A process that runs `code` with pipes for its streams, and is killed at the end."""
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command_for(code), text=True, **pipes) as process:
         try:
@@ -57,7 +60,7 @@ def run_forked(function, count=1):
 
 @contextlib.contextmanager
 def forked(function, count=1):
-    """A list of processes that run function(i). Those still in it at the end are killed."""
+    """A list of processes that run function(i). Any that are left at the end are killed."""
     children = [FORK.Process(target=function, args=(i,)) for i in range(count)]
     try:
         for child in children:
@@ -69,18 +72,46 @@ def forked(function, count=1):
             child.join()
 
 
-def eventually(condition, seconds=5):
+def eventually(condition, seconds=30):
+    """Wait until condition() is true, and fail if that takes too long."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.01)
 
 
+def wait_until_blocked(*ids):
+    """Wait until these threads or processes sleep in the kernel, and have stopped waking.
+
+    One look is not enough, since a thread that waits for the GIL sleeps too, though not for long.
+    """
+
+    def state(task):
+        lines = Path(f"/proc/{task}/status").read_text().splitlines()
+        return [line.split()[1] for line in lines if "State:" in line or "ctxt_switches:" in line]
+
+    def is_blocked(task):
+        before = state(task)
+        time.sleep(0.02)
+        return before[0] == "S" and state(task) == before
+
+    for task in ids:
+        eventually(lambda task=task: is_blocked(task))
+
+
+def when_blocked(function, *args):
+    """Call function(*args) on a new thread, as soon as the calling thread is blocked."""
+    caller = threading.get_native_id()
+    threading.Thread(target=lambda: (wait_until_blocked(caller), function(*args))).start()
+
+
 def names():
+    """The names of all objects in this test process's namespace."""
     return {info.name for info in tenshm.objects()}
 
 
 def is_gone(pid):
+    """Whether a process has ended, even if nobody has reaped it."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
     except (FileNotFoundError, ProcessLookupError):

@@ -1,3 +1,5 @@
+"""How objects travel through rings, queues and dicts, and how streams end."""
+
 import collections
 import contextlib
 import copyreg
@@ -11,12 +13,21 @@ import queue
 import random
 import signal
 import threading
-import time
 import tracemalloc
 
 import numpy as np
 import pytest
-from support import FORK, eventually, names, run_forked, run_script, running_script
+from support import (
+    FORK,
+    ROOT,
+    eventually,
+    names,
+    run_forked,
+    run_script,
+    running_script,
+    wait_until_blocked,
+    when_blocked,
+)
 
 import tenshm
 from tenshm import Dataset, Dict, JoinableQueue, Queue, Ring
@@ -30,7 +41,7 @@ class Box:
 
 
 @pytest.fixture(params=[Ring, Queue, Dict], ids=lambda kind: kind.__name__)
-def carry(request):
+def round_trip(request):
     """Sends an object through one kind of channel."""
     channel = request.param.create()
 
@@ -76,10 +87,10 @@ def random_object(rng, depth):
     return rng.choice([tuple, list, lambda x: dict(zip("a1c", x, strict=False))])(items)
 
 
-def test_objects_arrive_as_pickle_would_bring_them(carry):
+def test_objects_arrive_as_pickle_would_bring_them(round_trip):
     rng = random.Random(1)
     for value in LEAVES + [random_object(rng, 4) for _ in range(400)]:
-        assert repr(carry(value)) == repr(pickle.loads(pickle.dumps(value)))
+        assert repr(round_trip(value)) == repr(pickle.loads(pickle.dumps(value)))
 
 
 @pytest.mark.parametrize(
@@ -97,17 +108,21 @@ def test_objects_arrive_as_pickle_would_bring_them(carry):
     ],
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
-def test_array_arrives_as_the_receivers_own(carry, array):
-    for found in carry(array), carry(("x", array))[1], carry([Box(array)])[0].contents:
+def test_array_arrives_as_the_receivers_own(round_trip, array):
+    for found in (
+        round_trip(array),
+        round_trip(("x", array))[1],
+        round_trip([Box(array)])[0].contents,
+    ):
         np.testing.assert_array_equal(found, array, strict=True)
         assert found.flags.writeable and found.flags.aligned
         assert not np.shares_memory(found, array)
 
 
-def test_array_inside_an_object_skips_the_pickle(carry):
+def test_array_inside_an_object_skips_the_pickle(round_trip):
     array = np.ones(1 << 20)
     tracemalloc.start()  # it sees any copy by pickle or NumPy, but not the receiver's own
-    (found,) = carry([Box(array)])
+    (found,) = round_trip([Box(array)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.contents.sum() == len(array) and peak < 0.1 * array.nbytes
@@ -138,17 +153,17 @@ class Row(tuple):
     _fields = ("a",)
 
 
-def test_dataclasses_and_named_tuples_arrive_as_pickle_would_bring_them(carry):
+def test_dataclasses_and_named_tuples_arrive_as_pickle_would_bring_them(round_trip):
     tagged, cycle, shared = Tagged(1, 2), Box(None), []
     tagged.tag, cycle.contents = "t", cycle
     for value in Slotted(1), Forgetful(1), Registered(1), tagged, cycle, Box(Point(1, {2})):
-        assert repr(carry(value)) == repr(pickle.loads(pickle.dumps(value)))
-    assert carry(tagged).tag == "t"
-    assert type(carry(Row([1]))) is Row
-    first, second = carry(Point(shared, shared))
+        assert repr(round_trip(value)) == repr(pickle.loads(pickle.dumps(value)))
+    assert round_trip(tagged).tag == "t"
+    assert type(round_trip(Row([1]))) is Row
+    first, second = round_trip(Point(shared, shared))
     assert first is second
     with pytest.raises(pickle.PicklingError):
-        carry(collections.namedtuple("Point", "x y")(1, 2))
+        round_trip(collections.namedtuple("Point", "x y")(1, 2))
 
 
 def test_large_arrays_never_share_memory_as_others_come_and_go():
@@ -159,34 +174,34 @@ def test_large_arrays_never_share_memory_as_others_come_and_go():
     assert all(array.min() == array.max() == value for value, array in kept.values())
 
 
-def test_shared_references_cycles_and_depth_survive(carry):
+def test_shared_references_cycles_and_depth_survive(round_trip):
     inner, array, cycle, deep = [], np.ones(3), [], ()
     cycle.append(cycle)
     for _ in range(60):
         deep = (deep, deep)
-    first, second = carry((inner, {"a": inner}))
+    first, second = round_trip((inner, {"a": inner}))
     assert first is second["a"]
-    assert len({id(item) for item in carry([array] * 3)}) == 1
-    found = carry(cycle)
+    assert len({id(item) for item in round_trip([array] * 3)}) == 1
+    found = round_trip(cycle)
     assert found[0] is found
-    found = carry(deep)
+    found = round_trip(deep)
     assert found[0] is found[1]
-    assert carry(list(range(100_000))) == list(range(100_000))
+    assert round_trip(list(range(100_000))) == list(range(100_000))
 
 
-def test_tensors_arrive_as_tensors(carry, torch):
+def test_tensors_arrive_as_tensors(round_trip, torch):
     x = torch.arange(6.0).reshape(2, 3)
     for tensor in x, x.T, x[0, 1], x[:, 1], x.bfloat16(), x > 2, x[:0], x.clone().requires_grad_():
-        found = carry({"x": tensor})["x"]
+        found = round_trip({"x": tensor})["x"]
         assert torch.equal(found, tensor)
         assert (found.dtype, found.requires_grad) == (tensor.dtype, tensor.requires_grad)
-    assert not carry(x.clone().share_memory_()).is_shared()
-    assert torch.equal(carry(x.to_sparse()).to_dense(), x)
+    assert not round_trip(x.clone().share_memory_()).is_shared()
+    assert torch.equal(round_trip(x.to_sparse()).to_dense(), x)
 
 
-def test_connection_travels_as_with_multiprocessing(carry):
+def test_connection_travels_as_with_multiprocessing(round_trip):
     here, there = multiprocessing.Pipe()
-    with carry(there) as copy:
+    with round_trip(there) as copy:
         there.close()
         copy.send(1)
         assert here.recv() == 1
@@ -230,7 +245,9 @@ def test_handle_lives_until_it_is_received_though_its_sender_has_gone(kind, name
     run_script(
         f"tenshm.{kind.__name__}.open({channel.name!r}).put(tenshm.Dataset.create({name!r}, [5]))"
     )
-    time.sleep(0.2)
+    # Once the keeper has removed another abandoned object, it has had its chance at this one.
+    run_forked(lambda _: (Dataset.create(f"{name}-abandoned", [0]), os._exit(0)))
+    eventually(lambda: f"{name}-abandoned" not in names())
     assert channel.get()["data"][0] == 5
     eventually(lambda: name not in names())
 
@@ -268,7 +285,7 @@ def test_ring_tells_a_kill_from_an_exit():
     run_forked(lambda _: (ring.put("last"), os.kill(os.getpid(), signal.SIGKILL)))
     assert ring.get() == "last"
     with pytest.raises(tenshm.PeerDied):
-        ring.get(timeout=5)
+        ring.get(timeout=30)
 
 
 def test_full_ring_pushes_back():
@@ -301,7 +318,7 @@ def test_threads_share_a_handle(kind):
 
 def test_closing_ends_another_threads_wait():
     jobs = Queue.create()
-    threading.Timer(0.05, jobs.close).start()
+    when_blocked(jobs.close)
     with pytest.raises(ValueError, match="closed"):
         jobs.get()
 
@@ -314,15 +331,16 @@ def test_closing_ends_another_threads_wait():
         "q = tenshm.Queue.create(); q.put(1); q.join()",
         "tenshm.Dict.create().wait('key')",
         "tenshm.Dataset.open('never', timeout=None)",
-        "tenshm.serve(None, lambda x: time.sleep(1))([1])",
+        "tenshm.serve(None, lambda x: time.sleep(60))([1])",
     ],
 )
 def test_wait_answers_ctrl_c_and_lets_threads_run(wait):
     code = f"""
-        import threading
+        sys.path.append({str(ROOT / "tests/python")!r})
+        from support import when_blocked
         tenshm.serve, tenshm.Dict
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
+            when_blocked(os.kill, os.getpid(), signal.SIGINT)
             {wait}
         except KeyboardInterrupt:
             print("interrupted", flush=True)
@@ -368,7 +386,7 @@ def test_task_done_finishes_the_calling_threads_job():
         thread.join()
 
     run_forked(work)
-    assert jobs.get(timeout=5) == "held"
+    assert jobs.get(timeout=30) == "held"
 
 
 def test_taker_may_exit_and_leave_task_done_to_another_process():
@@ -386,13 +404,14 @@ def test_worker_wakes_when_the_queues_creator_is_killed(name):
         jobs = Queue.open(name, timeout=20)
         creator.kill()
         with pytest.raises(tenshm.PeerDied):
-            jobs.get(timeout=5)
+            jobs.get(timeout=30)
 
 
 def test_handles_work_across_a_fork_while_a_thread_waits():
     jobs = Queue.create()
     waiter = threading.Thread(target=jobs.get)
     waiter.start()
+    wait_until_blocked(waiter.native_id)
     child = FORK.Process(target=jobs.put, args=(1,))
     child.start()
     child.join()

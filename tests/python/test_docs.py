@@ -28,15 +28,15 @@ pytestmark = pytest.mark.timeout(120)
 
 COMMAND = Path(tenshm.__file__).parent / "bin/tenshm"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^```(\w*)(?: needs=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-STAND_INS = {
+CODE_BLOCK = re.compile(r"^```(\w*)(?: needs=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+SUBSTITUTIONS = {
     "/usr/share/datasets/fashion-mnist": "$HOME",
     "mem 4242": "mem $$",
     "--interval 10": "--interval 0.1",
 }
 # A last command that goes on until Ctrl-C.
 ENDLESS = re.compile(r"^(?=tenshm (serve|tail|top .*--interval)\b[^&\n]*\n\Z)", re.MULTILINE)
-# What the examples in --help take to exist, unless they make it.
+# The objects that the examples in --help assume, and the command that makes each.
 OBJECTS = {
     **dict.fromkeys(
         ["train", "test", "fashion", "fashion-test"], "load {} x=images.npy y=labels.npy"
@@ -55,8 +55,8 @@ class Block:
 def blocks_of(page):
     text = page.read_text()
     blocks = []
-    found = FENCE.findall(text)
-    assert 2 * len(found) == text.count("```"), "a fence is indented, or has an unknown marker"
+    found = CODE_BLOCK.findall(text)
+    assert 2 * len(found) == text.count("```"), "a code block is indented, or has an unknown marker"
     for block in itertools.starmap(Block, found):
         if block.language == "python" and not block.needs and not block.code.startswith("import"):
             assert blocks[-1].language == "python", f"nothing comes before {block.code}"
@@ -94,8 +94,8 @@ def write_inputs(folder):
         (folder / f"{name}.py").write_text("import time\ntime.sleep(0.1)\n")
 
 
-class Reader:
-    """Someone who tries the examples, with one method for each language."""
+class ExampleRunner:
+    """Runs examples in a home folder of their own. It has a try_ method for each language."""
 
     def __init__(self, home):
         self.home = home
@@ -118,7 +118,7 @@ class Reader:
         return done
 
     def interrupt(self, code):
-        """The first line from a command that must go on after it, until Ctrl-C."""
+        """Give a command's first line of output, and check that it then runs until Ctrl-C."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         command = ["env", "--default-signal", "bash", "-c", f"exec {code}"]
         with subprocess.Popen(command, **pipes, **self.options) as process:
@@ -127,13 +127,13 @@ class Reader:
                 with pytest.raises(subprocess.TimeoutExpired):
                     process.wait(0.2)
                 process.send_signal(signal.SIGINT)
-                assert process.wait(10) in (0, -signal.SIGINT), line + process.stdout.read()
+                assert process.wait(30) in (0, -signal.SIGINT), line + process.stdout.read()
             finally:
                 process.kill()
         return line
 
     def try_sh(self, code):
-        for shown, run in STAND_INS.items():
+        for shown, run in SUBSTITUTIONS.items():
             code = code.replace(shown, run)
         code, *endless = ENDLESS.split(code)
         # `wait PID` gives the status of a server that was left in the background.
@@ -180,9 +180,9 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, name):
+def runner(tmp_path, monkeypatch, name):
     monkeypatch.setenv("TENSHM_NAMESPACE", f"{os.environ['TENSHM_NAMESPACE']}-{name}")
-    yield Reader(tmp_path)
+    yield ExampleRunner(tmp_path)
     for leftover in tenshm.objects():
         if leftover.kept:
             tenshm.remove(leftover.name)
@@ -196,15 +196,15 @@ def results():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_page(page, reader, request):
+def test_page(page, runner, request):
     for block in blocks_of(page):
         if "tenshm tail results" in block.code:
             request.getfixturevalue("results")
         if block.needs:
-            reader.check_syntax(block)
+            runner.check_syntax(block)
         elif block.language not in ("", "text"):  # Those are output and pictures.
-            getattr(reader, f"try_{block.language}")(block.code)
-    if reader.skipped:
+            getattr(runner, f"try_{block.language}")(block.code)
+    if runner.skipped:
         pytest.skip("some of its examples need PyTorch")
 
 
@@ -212,15 +212,15 @@ VERBS = re.findall(r"^  ([a-z]+)", help_of().partition("Example:")[0], re.MULTIL
 
 
 @pytest.mark.parametrize("verb", [[], *([verb] for verb in VERBS)], ids=["tenshm", *VERBS])
-def test_help(verb, reader, results):
+def test_help(verb, runner, results):
     example = re.search(r"^Example:\n((  .*\n)+)", help_of(*verb), re.MULTILINE)[1]
     for name, making in OBJECTS.items():
         if (
             name in re.findall(r"[\w.-]+", example)
             and making.partition("{")[0] + name not in example
         ):
-            reader.run(COMMAND, *making.format(name).split())
-    reader.try_sh(re.sub(r"(?m)^  ", "", example))
+            runner.run(COMMAND, *making.format(name).split())
+    runner.try_sh(re.sub(r"(?m)^  ", "", example))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

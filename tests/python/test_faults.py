@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import command_for, eventually, names, run_script, running_script
+from support import command_for, eventually, names, run_script, running_script, wait_until_blocked
 
 import tenshm
 
@@ -97,15 +97,19 @@ def test_reader_sees_whole_versions_and_a_killed_publishers_last(own_files):
             check_newest(weights)
     with weights:
         check_newest(weights)
-        eventually(lambda: len(own_files()) == 3)  # The name, its anchor, and one version.
+        eventually(lambda: len(own_files()) == 3)  # The name, its lifetime link, and one version.
 
 
 def test_run_goes_on_after_its_files_are_deleted(own_files):
     code = """
         data = tenshm.Dataset.create("data", {"x": np.arange(5)})
         ring = tenshm.Ring.create("ring")
+        started = tenshm.Dict.create()
+        def wait_for_the_other(rank):
+            started[rank] = None
+            return started.wait(1 - rank)
         with tenshm.Pool(2) as pool:
-            print(pool.map(time.sleep, [0.2] * 8)[0], flush=True)
+            print(pool.map(wait_for_the_other, range(2), 1)[0], flush=True)
             input()
             ring.put(pool.map(abs, range(-3, 0)))
             print(ring.get(), pool.map(lambda x: 2 * x, range(3)), data["x"].sum())
@@ -229,9 +233,15 @@ def test_idle_pool_and_server_sleep():
         workers = sum(int(x[11]) + int(x[12]) for x in fields) / os.sysconf("SC_CLK_TCK")
         return workers + sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
 
-    with tenshm.serve(None, abs), tenshm.Pool(16) as pool:
-        pids = set(pool.map(lambda _: time.sleep(0.1) or os.getpid(), range(32), chunksize=1))
-        time.sleep(0.3)
+    started = tenshm.Dict.create()
+
+    def wait_for_all(_):
+        started[started.add("count")] = True
+        return started.wait(16, 30) and os.getpid()
+
+    with tenshm.serve(None, abs), tenshm.Pool(16, preload=()) as pool:
+        pids = set(pool.map(wait_for_all, range(16), chunksize=1))
+        wait_until_blocked(*pids)
         before = seconds(pids)
         time.sleep(1)
         assert seconds(pids) - before < 0.1  # Loose, for slow machines. One spinner would be 1.

@@ -8,7 +8,6 @@ import pathlib
 import pickle
 import queue
 import random
-import threading
 import time
 import tracemalloc
 import uuid
@@ -18,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import START_METHODS, eventually, names, run_forked, run_script
+from support import START_METHODS, eventually, names, run_forked, run_script, when_blocked
 
 import tenshm
 
@@ -233,7 +232,7 @@ def test_equal_keys_in_other_spellings_share_an_entry_as_it_comes_and_goes():
 
 def test_wait_finds_an_equal_key_in_another_spelling():
     shared = tenshm.Dict.create()
-    threading.Timer(0.05, shared.__setitem__, (Caseless("KEY"), 1)).start()
+    when_blocked(shared.__setitem__, Caseless("KEY"), 1)
     assert shared.wait(Caseless("key"), 20) == 1
 
 

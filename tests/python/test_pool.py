@@ -1,3 +1,5 @@
+"""The pool of worker processes: its methods, and how it handles errors, kills and cancelling."""
+
 import concurrent.futures
 import contextlib
 import functools
@@ -101,7 +103,8 @@ def test_misuse_raises_as_in_multiprocessing():
     with pytest.raises(ValueError, match="at least 1"):
         Pool(0)
     with Pool(1, preload=()) as pool:
-        slow = pool.apply_async(time.sleep, (0.2,))
+        gate = tenshm.Dict.create()
+        slow = pool.apply_async(gate.wait, ("open",))
         with pytest.raises(multiprocessing.TimeoutError):
             slow.get(0.01)
         with pytest.raises(ValueError, match="not ready"):
@@ -111,6 +114,7 @@ def test_misuse_raises_as_in_multiprocessing():
         pool.close()
         with pytest.raises(ValueError, match="not running"):
             pool.map(abs, [1])
+        gate["open"] = True
         pool.join()
         assert slow.successful()
 
@@ -234,7 +238,7 @@ def test_workers_end_with_their_parent(number):
     with running_script(code) as parent:
         pids = [int(parent.stdout.readline()) for _ in range(2)]
         parent.send_signal(number)
-        assert parent.communicate(timeout=10)[1] == ""
+        assert parent.communicate(timeout=30)[1] == ""
     eventually(lambda: all(map(is_gone, pids)))
 
 
@@ -339,7 +343,7 @@ def test_pool_may_be_terminated_by_a_callback_or_dropped_with_work_left():
     assert run_script(code) == "1\n"
 
 
-def test_the_last_worker_s_ending_is_told_before_the_end_of_the_pool():
+def test_the_last_workers_ending_is_reported_before_the_end_of_the_pool():
     program = b"import signal, tenshm._core; tenshm._core.Workers.supervise(); signal.pause()"
     command = os.fsencode(sys.executable), b"-c", program
     environment = tuple(b"=".join(item) for item in os.environb.items())
@@ -347,7 +351,10 @@ def test_the_last_worker_s_ending_is_told_before_the_end_of_the_pool():
         select.select([workers], [], [])
         workers.wind_down()
         workers.signal(0, signal.SIGKILL)
-        time.sleep(0.3)  # so that all the news waits to be read
+        # The supervisor hangs up after it has written both the ending and the end of the pool.
+        poller = select.poll()
+        poller.register(workers, select.POLLHUP)
+        assert poller.poll(30_000)
         while not (endings := workers.endings()):
             select.select([workers], [], [])
         assert len(endings) == 1

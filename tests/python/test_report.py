@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import ROOT
 
 import tenshm
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def figure(scenario, subject, value, measure="rate", unit="rows/s"):
@@ -72,7 +71,7 @@ def test_a_figure_goes_into_one_table_only(write, page):
     assert (page.read_text().count("1.23M"), page.read_text().count("1,000")) == (1, 1)
 
 
-def test_machines_get_a_column_and_own_up_to_failures(write, record, page):
+def test_machines_get_a_column_and_their_failures_are_listed(write, record, page):
     record(figure("1 worker", "tenshm", 7), "crate", ["toy"])
     assert write(f"<!-- machines -->\n{EVERYTHING}").stderr == ""
     assert "| crate | 1 worker | rate | 7 |" in page.read_text()

@@ -1,3 +1,5 @@
+"""Pools that run tasks on threads, and that other programs can submit to by name."""
+
 import concurrent.futures
 import importlib.util
 import os
@@ -21,15 +23,15 @@ def pool(name):
         yield pool
 
 
-def meet(board, count):
-    board.add("arrived")
-    eventually(lambda: board["arrived"] >= count, 30)
+def wait_for_others(shared, count):
+    shared.add("arrived")
+    eventually(lambda: shared["arrived"] >= count, 30)
     return os.getpid(), threading.get_ident()
 
 
 def test_tasks_run_side_by_side_in_one_process(pool):
-    board = tenshm.Dict.create()
-    pids, threads = zip(*pool.starmap(meet, [(board, 4)] * 4), strict=True)
+    shared = tenshm.Dict.create()
+    pids, threads = zip(*pool.starmap(wait_for_others, [(shared, 4)] * 4), strict=True)
     assert len(set(pids)) == 1 and pids[0] != os.getpid() and len(set(threads)) == 4
     assert list(pool.imap(abs, range(0, -50, -1))) == list(range(50))
 
@@ -51,66 +53,71 @@ def test_another_program_submits_and_gets_metrics_through_a_ring(pool):
 
 
 def test_an_exception_fails_its_task_alone(pool):
-    good, bad = pool.submit(time.sleep, 0.2), pool.submit(int, "x")
+    gate = tenshm.Dict.create()
+    good, bad = pool.submit(gate.wait, "open"), pool.submit(int, "x")
     with pytest.raises(ValueError, match="invalid literal") as caught:
         bad.result()
+    gate["open"] = None
     assert "Traceback" in str(caught.value.__cause__) and good.result() is None
     with pytest.raises(SystemExit):
         pool.submit(exec, "raise SystemExit").result()
 
 
-def run_or_crash(board, number):
-    attempt = board.add(number)
+def run_or_crash(shared, number):
+    attempt = shared.add(number)
     if attempt == 1:
-        meet(board, 4)
+        wait_for_others(shared, 4)
     if number == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(10 if attempt == 1 else 0.05)
+    time.sleep(60 if attempt == 1 else 0.05)  # the crash cuts the first attempt short
     return attempt
 
 
 def test_after_a_crash_only_the_culprit_is_charged(pool):
-    board = tenshm.Dict.create()
-    futures = [pool.submit(run_or_crash, board, number) for number in range(4)]
+    shared = tenshm.Dict.create()
+    futures = [pool.submit(run_or_crash, shared, number) for number in range(4)]
     with pytest.raises(tenshm.WorkerDied, match=r"signal 9 .* while it ran this task alone"):
         futures.pop(2).result()
     assert [future.result() for future in futures] == [2, 2, 2]
 
 
-def spin(board):
+def spin(shared):
     try:
-        board["started"] = os.getpid()
+        shared["started"] = os.getpid()
         while True:
             time.sleep(0.01)
     finally:
-        board["ended"] = True
+        shared["ended"] = True
 
 
 @pytest.mark.parametrize("how", ["kill", "exit"])
 def test_a_task_ends_when_its_submitter_does(pool, how):
-    board = tenshm.Dict.create()
+    shared = tenshm.Dict.create()
     code = f"""
         sys.path.insert(0, {os.path.dirname(__file__)!r})
         from test_threaded_pool import spin
-        future = tenshm.Pool.open({pool.name!r}).submit(spin, tenshm.Dict.open({board.name!r}))
+        future = tenshm.Pool.open({pool.name!r}).submit(spin, tenshm.Dict.open({shared.name!r}))
         input()
     """
     with running_script(code) as submitter:
-        pid = board.wait("started", 30)
+        pid = shared.wait("started", 30)
         submitter.kill() if how == "kill" else submitter.communicate("\n")
-        assert board.wait("ended", 5)
+        assert shared.wait("ended", 30)
     assert pool.apply(os.getpid) == pid
 
 
 def test_cancelling_interrupts_a_task_and_a_stuck_one_loses_its_process(pool):
-    board = tenshm.Dict.create()
-    future = pool.submit(spin, board)
-    pid = board.wait("started", 30)
-    assert future.running() and future.cancel() and board.wait("ended", 5)
-    stuck = pool.submit(lambda: (board.add("asleep"), time.sleep(100)))
-    board.wait("asleep", 5)
-    neighbour = pool.submit(lambda: time.sleep(2.5) or os.getpid())
+    shared = tenshm.Dict.create()
+    future = pool.submit(spin, shared)
+    pid = shared.wait("started", 30)
+    assert future.running() and future.cancel() and shared.wait("ended", 30)
+    stuck = pool.submit(lambda: (shared.add("asleep"), time.sleep(100)))
+    shared.wait("asleep", 30)
+    neighbour = pool.submit(lambda: shared.add("waiting") and shared.wait("go") and os.getpid())
+    shared.wait("waiting", 30)
     stuck.cancel()
+    eventually(lambda: pool.apply(os.getpid) != pid)  # the old process takes no more tasks
+    shared["go"] = True
     assert neighbour.result() == pid
     eventually(lambda: is_gone(pid))
     assert pool.apply(os.getpid) != pid
@@ -134,7 +141,7 @@ def test_the_owners_death_ends_everything_and_frees_the_name(name):
         pid, future = link.apply(os.getpid), link.submit(time.sleep, 100)
         owner.kill()
         with pytest.raises(tenshm.WorkerDied, match="owner has died"):
-            future.result(5)
+            future.result(30)
     eventually(lambda: is_gone(pid) and f"{name}.pool" not in names())
 
 
@@ -200,13 +207,13 @@ def test_a_seeded_training_repeats_alone_or_among_ten():
     assert all(stream is False for stream in streams) or len(set(streams)) == 10
 
 
-def use_gpu(board, number):
+def use_gpu(shared, number):
     import torch
 
-    attempt, x = board.add(number), torch.ones(4, device="cuda")
+    attempt, x = shared.add(number), torch.ones(4, device="cuda")
     if attempt == 1:
-        meet(board, 3)
-    for _ in range(100 if attempt == 1 else 1):
+        wait_for_others(shared, 3)
+    for _ in range(3000 if attempt == 1 else 1):  # the culprit cuts the first attempt short
         x[torch.tensor([4 if number == 1 else 0], device="cuda")].item()
         time.sleep(0.01)
     return attempt
@@ -218,8 +225,8 @@ def use_gpu(board, number):
 def test_a_sticky_cuda_error_is_charged_to_its_culprit(pool):
     if not pool.apply(lambda: __import__("torch").cuda.is_available()):
         pytest.skip("no GPU")
-    board = tenshm.Dict.create()
-    futures = [pool.submit(use_gpu, board, number) for number in range(3)]
+    shared = tenshm.Dict.create()
+    futures = [pool.submit(use_gpu, shared, number) for number in range(3)]
     with pytest.raises(RuntimeError, match="device-side assert"):
         futures.pop(1).result()
     assert [future.result() for future in futures] == [2, 2]
