@@ -16,7 +16,7 @@ from .. import _core
 from .._data.arrays import to_host
 from .._data.weights import Weights
 from .._handle import check_identity
-from . import tree
+from . import nesting as tree
 from .client import Answer, Client
 from .server import Server
 

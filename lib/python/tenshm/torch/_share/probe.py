@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from ..._serving import tree
+from ..._serving import nesting as tree
 from .. import _cuda
 from . import operand_checks
 
