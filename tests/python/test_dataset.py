@@ -127,6 +127,15 @@ def test_bad_input_is_named_and_leaves_nothing(name, value, error, message):
     assert name not in names()
 
 
+def test_nested_mappings_and_frames_get_dotted_names(pandas):
+    inner = {"a": [1], 2: {"b": [2]}, "empty": {}, "frame": pandas.DataFrame({"c": [3]})}
+    data = Dataset.create(None, {"x": inner, "y": [4]})
+    assert data[0] == {"x.a": 1, "x.2.b": 2, "x.frame.c": 3, "y": 4}
+    assert Dataset.create(None, data).keys() == data.keys()
+    with pytest.raises(ValueError, match=r"two arrays are called 'x\.a'"):
+        Dataset.create(None, {"x": inner, "x.a": [5]})
+
+
 def test_rows_names_and_metadata():
     data = Dataset.create(None, {"y": np.arange(3), "s": list("abc")}, metadata={"k": "v"})
     assert (len(data), list(data), data[1]) == (3, ["y", "s"], {"y": 1, "s": "b"})

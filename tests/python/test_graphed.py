@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import functools
 import random
 import threading
@@ -145,6 +147,39 @@ def test_rebinding_an_entry_of_an_argument_raises():
     with pytest.raises(GraphError, match="changes a list or a dict that it is given"):
         step(state)
     assert state["h"].item() == 2
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Output:
+    loss: torch.Tensor
+    parts: list
+
+
+# Hugging Face registers its output types in the same way.
+torch.utils._pytree.register_pytree_node(
+    Output, lambda output: ([output.loss, output.parts], None), lambda parts, _: Output(*parts)
+)
+
+
+@on_each_device
+def test_containers_that_are_registered_with_pytorch_go_in_and_out(device):
+    weight = torch.ones(3, device=device, requires_grad=True)
+
+    @graphed
+    def step(pair, options):
+        return {"output": Output((weight * pair.low).sum(), [Pair(pair.high + 1, options.scale)])}
+
+    options = types.SimpleNamespace(scale=2)  # PyTorch does not know it, so it is a leaf
+    for value in range(4):
+        x = torch.full((3,), float(value), device=device)
+        output = step(Pair(x, -x), options=options)["output"]
+        assert type(output) is Output and not output.loss.requires_grad
+        ((low, high),) = output.parts
+        assert (output.loss.item(), low.tolist(), high) == (3 * value, [1 - value] * 3, 2)
+        assert type(output.parts[0]) is Pair
 
 
 LOG, SOURCE = [], iter(range(1000))

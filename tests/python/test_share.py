@@ -23,6 +23,7 @@ from torch_support import (
 )
 
 import tenshm
+from tenshm._serving.nesting import Nesting
 from tenshm.torch import share
 
 pytestmark = pytest.mark.filterwarnings("error:tenshm")
@@ -183,6 +184,24 @@ def test_arguments_and_results_keep_their_structure(device):
             shared(x, (a, b), mask, flag=True)
     with share(Nested(), example={"a": x[0]}, method="double", device=device) as shared:
         assert_close(shared({"a": x}), 2 * x)
+
+
+def test_nesting_is_described_in_json_and_checked_by_keys():
+    x = torch.ones(2)
+    value = {"a.b": x, "a": {"b": x, "none": None}, "pair": Pair(x, [x])}
+    nesting, arrays = Nesting.of(value, torch.is_tensor)
+    assert list(arrays) == ["a.b", "a.b'", "pair.low", "pair.high.0"]
+    assert nesting.to_json()[1] == {
+        "a.b": "a.b",
+        "a": ["dict", {"b": "a.b'", "none": None}],
+        "pair": ["namedtuple", {"low": "pair.low", "high": ["list", {"0": "pair.high.0"}]}],
+    }
+    assert Nesting.from_json(nesting.to_json()) == nesting
+    assert nesting.rebuild(arrays) == value
+    other = {"pair": {"high": (4,), "low": [3]}, "a": {"none": None, "b": 2}, "a.b": 1}
+    assert list(nesting.flatten(other).values()) == [1, 2, [3], 4]
+    with pytest.raises(TypeError, match="shared with None, and was given int"):
+        nesting.flatten(other | {"a": {"b": 2, "none": 5}})
 
 
 @on_each_device

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from .. import _core
+from . import tree
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -58,35 +59,33 @@ def device_of(value: Any) -> int:
     return _core.HOST
 
 
+def _split_mapping(value: Any) -> tree.Container | None:
+    if isinstance(value, Mapping):
+        return None, tuple(map(str, value)), value.values()
+    if not is_instance(value, "pandas", "DataFrame"):
+        return None
+    if value.index.names != [None] or value.index.dtype.kind != "i":
+        value = value.reset_index()  # an index that is more than row numbers is data too
+    return None, tuple(map(str, value.columns)), [column for _, column in value.items()]
+
+
 def named_arrays(source: Any) -> dict[str, Any]:
-    """The arrays of a mapping or a frame. Anything else is one array, called "data"."""
-    if is_instance(source, "pandas", "DataFrame"):
-        pairs = list(_columns(source))
-    elif hasattr(source, "keys") and not is_instance(source, "pandas", "Series"):
-        pairs = list(_flatten(source))
-    else:
-        return {"data": source}
-    arrays = dict(pairs)
-    if len(arrays) < len(pairs):
-        names = sorted(name for name, _ in pairs)
-        twice = next(a for a, b in itertools.pairwise(names) if a == b)
+    """Give the arrays of a mapping or a frame. Anything else is one array, called "data".
+
+    Those in a nested mapping or frame get names such as "outer.inner".
+    """
+    if not is_instance(source, "pandas", "DataFrame"):
+        if not hasattr(source, "keys") or is_instance(source, "pandas", "Series"):
+            return {"data": source}
+        # Anything with keys() will do here, such as a Dataset, even if it is no Mapping.
+        source = {key: source[key] for key in source.keys()}  # noqa: SIM118
+    values, structure = tree.flatten(source, _split_mapping)
+    names = list(map(".".join, tree.paths(structure)))
+    arrays = dict(zip(names, values, strict=True))
+    if len(arrays) < len(names):
+        twice = next(a for a, b in itertools.pairwise(sorted(names)) if a == b)
         raise ValueError(f"two arrays are called {twice!r}; rename one")
     return arrays
-
-
-def _flatten(source: Any) -> Iterator[tuple[str, Any]]:
-    for key in source.keys():  # noqa: SIM118 - a Dataset or an .npz file will do
-        value = source[key]
-        if isinstance(value, Mapping) or is_instance(value, "pandas", "DataFrame"):
-            yield from ((f"{key}.{name}", inner) for name, inner in named_arrays(value).items())
-        else:
-            yield str(key), value
-
-
-def _columns(frame: Any) -> Iterator[tuple[str, Any]]:
-    if frame.index.names != [None] or frame.index.dtype.kind != "i":
-        frame = frame.reset_index()
-    return ((str(name), column) for name, column in frame.items())
 
 
 def _from_series(name: str, series: Any) -> Any:
@@ -183,14 +182,16 @@ def _from_records(name: str, records: list[Any]) -> Entry:
 
 def to_entry(name: str, value: Any) -> Entry:
     """Describe one array, copying it only if it is not contiguous."""
+    if type(value) is np.ndarray:  # the commonest case, which needs none of the tests below
+        return _from_numpy(name, value)
+    if is_instance(value, "torch", "Tensor"):
+        return _from_torch(name, value)
     if is_instance(value, "numpy.ma", "MaskedArray") and value.mask.any():
         raise ValueError(f"the array {name!r} has masked values; use filled()")
     if is_instance(value, "pandas", "Series"):
         value = _from_series(name, value)
     if isinstance(value, np.ndarray | np.generic):
         return _from_numpy(name, np.asarray(value))
-    if is_instance(value, "torch", "Tensor"):
-        return _from_torch(name, value)
     if device_of(value) or isinstance(value, _core.View):
         return _from_dlpack(name, value)
     if isinstance(value, bytes):
@@ -208,7 +209,7 @@ def to_entries(arrays: Mapping[str, Any]) -> tuple[Entry, ...]:
 
 def to_host(name: str, value: Any) -> Any:
     """A NumPy array, or a View on the host for a dtype that NumPy lacks."""
-    if not hasattr(value, "__dlpack__") or isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
     entry = to_entry(name, value)
     if isinstance(entry.values, np.ndarray) and not entry.dtype:

@@ -12,10 +12,12 @@ A dict's key that could be taken for one of the other forms gets "=" in front.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
+from .._data import tree
 from .._data.arrays import Entry, to_entry, to_host
 
 _POSITION = "#"
@@ -29,15 +31,25 @@ def name_of_key(key: object) -> str:
     return _ESCAPE + key if is_ambiguous else key
 
 
+def _split(message: Any) -> tree.Container | None:
+    if isinstance(message, tuple):
+        return tuple, range(len(message)), message
+    return (dict, tuple(message), message.values()) if isinstance(message, Mapping) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _names_of(structure: tree.Structure) -> list[str]:
+    if structure is None:
+        return [""]
+    kind, keys, _ = structure
+    return [f"{_POSITION}{key}" if kind is tuple else name_of_key(key) for key in keys]
+
+
 def flatten(message: Any) -> dict[str, Any]:
     """Give the message's arrays by name, on the host."""
-    if isinstance(message, tuple):
-        named: Iterable[tuple[str, Any]] = ((f"{_POSITION}{i}", x) for i, x in enumerate(message))
-    elif isinstance(message, Mapping):
-        named = ((name_of_key(key), value) for key, value in message.items())
-    else:
-        named = [("", message)]
-    return {name: to_host(name, value) for name, value in named}
+    values, structure = tree.flatten(message, _split, 1)
+    names = _names_of(structure)
+    return {name: to_host(name, values[index]) for index, name in enumerate(names)}
 
 
 def rebuild(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
@@ -50,7 +62,7 @@ def rebuild(names: tuple[str, ...], arrays: tuple[Any, ...]) -> Any:
 
 
 def to_entries(arrays: Mapping[str, Any]) -> tuple[Entry, ...]:
-    entries = tuple(to_entry(name, array) for name, array in arrays.items())
+    entries = tuple(map(to_entry, arrays, arrays.values()))
     for entry in entries:
         if entry.numpy_dtype or entry.ragged:
             dtype = arrays[entry.name].dtype

@@ -16,8 +16,8 @@ from .. import _core
 from .._data.arrays import to_host
 from .._data.weights import Weights
 from .._handle import check_identity
-from . import nesting as tree
 from .client import Answer, Client
+from .nesting import Nesting
 from .server import Server
 
 
@@ -25,9 +25,22 @@ class Interface(NamedTuple):
     """What a caller must know of a model. It travels in the server's description."""
 
     positions: list[str]  # the names of the parameters that can be given by position
-    inputs: tree.Skeleton  # of the arguments, as a dict by name
-    outputs: tree.Skeleton
+    inputs: Nesting  # of the arguments, as a dict by name
+    outputs: Nesting
     weights_id: int
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Self:
+        positions, inputs, outputs, weights_id = fields
+        return cls(positions, Nesting.from_json(inputs), Nesting.from_json(outputs), weights_id)
+
+    def to_json(self) -> list[Any]:
+        return [self.positions, self.inputs.to_json(), self.outputs.to_json(), self.weights_id]
+
+    def is_one_array_each_way(self) -> bool:
+        """Whether the model takes one array, as its first argument, and gives one array."""
+        takes_one = self.inputs.to_json()[1] == dict.fromkeys(self.positions[:1], "")
+        return takes_one and self.outputs.structure is None
 
 
 def _from_tensor(tensor: Any) -> Any:
@@ -56,12 +69,7 @@ class SharedModel:
         self._client = client
         client._only_id = client.id
         self._interface = interface
-        arguments = interface.inputs[1]
-        self._is_plain = (
-            bool(interface.positions)
-            and arguments == {interface.positions[0]: ""}
-            and interface.outputs == ""
-        )
+        self._is_one_array_each_way = interface.is_one_array_each_way()
 
     @classmethod
     def open(cls, name: str, timeout: float | None = 0) -> Self:
@@ -70,7 +78,7 @@ class SharedModel:
         fields = json.loads(client._idle[0].description() or "{}").get("model")
         if not fields:
             raise TypeError(f"the server {name!r} is no shared model; call it with tenshm.Client")
-        return cls(client, Interface(*fields))
+        return cls(client, Interface.from_json(fields))
 
     @property
     def name(self) -> str:
@@ -82,10 +90,8 @@ class SharedModel:
         arguments = dict(zip(positions, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             raise TypeError(f"the model takes {positions} by position, each once")
-        arrays: dict[str, Any] = {}
         given = {name: value for name, value in arguments.items() if value is not None}
-        tree.pick(self._interface.inputs, given, arrays)
-        return arrays
+        return self._interface.inputs.flatten(given)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float | None) -> Answer:
         arrays, like = self._arrays_of(args, kwargs), None
@@ -97,10 +103,10 @@ class SharedModel:
         outputs = answer if type(answer) is dict else {"": answer}
         if like is not None:
             outputs = {name: _to_tensor(array, like) for name, array in outputs.items()}
-        return Answer(tree.join(self._interface.outputs, outputs), version)
+        return Answer(self._interface.outputs.rebuild(outputs), version)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_plain and len(args) == 1 and not kwargs:
+        if self._is_one_array_each_way and len(args) == 1 and not kwargs:
             (value,) = args
             if type(value) is np.ndarray:
                 return self._client(value)

@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
+from ..._data import tree
 from .. import _cuda
-from . import optimizers
+from . import containers, optimizers
 from .guards import Guard, Reads, is_same
-from .recording import GraphError, Recording, detached
+from .recording import GraphError, Recording
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,27 +37,31 @@ _form_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 class _Call:
     """A call's arguments, as its tensors and the rest."""
 
-    __slots__ = "key", "leaves", "others", "spec", "tensors"
+    __slots__ = "key", "leaves", "others", "structure", "tensors"
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.leaves: Sequence[Any] = args
         self.tensors: Sequence[torch.Tensor] = args
-        self.spec = None
+        self.structure: tree.Structure = None  # None if all arguments are tensors, by position
         self.others: tuple[Any, ...] = ()
         if kwargs or not all(map(_is_tensor_type, map(type, args))):
-            self.leaves, self.spec = _pytree.tree_flatten((args, kwargs))
+            self.leaves, self.structure = containers.flatten((args, kwargs))
             self.tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
             self.others = tuple(... if isinstance(x, torch.Tensor) else x for x in self.leaves)
         autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
-        self.key = self.spec, torch.is_grad_enabled(), autocast, *map(_form_of, self.tensors)
+        self.key = self.structure, torch.is_grad_enabled(), autocast, *map(_form_of, self.tensors)
 
     def is_like(self, other: _Call) -> bool:
-        return self.spec == other.spec and all(map(operator.is_, self.leaves, other.leaves))
+        return self.structure == other.structure and all(
+            map(operator.is_, self.leaves, other.leaves)
+        )
 
     def apply(self, step: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
-        args, kwargs = _pytree.tree_unflatten(leaves, self.spec) if self.spec else (leaves, {})
+        if self.structure is None:
+            return step(*leaves)
+        args, kwargs = containers.unflatten(leaves, self.structure)
         return step(*args, **kwargs)
 
 
@@ -105,7 +109,7 @@ class _Graphed:
             or not torch.cuda.is_initialized()
             or self._is_full()
         ):
-            return detached(self.step(*args, **kwargs))
+            return containers.detached(self.step(*args, **kwargs))
         result = self._watch(call, functools.partial(self.step, *args, **kwargs))
         if not self._on_cpu and not call.is_like(_Call(args, kwargs)):
             self._fail(
@@ -146,7 +150,8 @@ class _Graphed:
             self.stream = _cuda.borrow_stream(self, self.device)
         reads = Reads()
         with _cuda.detour(self.stream), _on_this_thread(), reads.watching():
-            result = detached(optimizers.listen(self._around_optimizer, run))
+            result = optimizers.listen(self._around_optimizer, run)
+        result = containers.detached(result)
         roots = {"the step": self.step, "arguments": call.others}
         guard = Guard(reads, roots, self.optimizers.in_graph)
         self._on_cpu = not (guard.uses_gpu or any(tensor.is_cuda for tensor in call.tensors))

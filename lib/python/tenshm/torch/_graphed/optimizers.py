@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ..._data import tree
 from .guards import is_same
 
 # These have one kernel for the whole update, which reads its learning rate from device memory.
@@ -88,12 +89,11 @@ def _settings(optimizer: Optimizer) -> tuple[Any, ...]:
 
 def _can_fuse(optimizer: Optimizer) -> bool:
     stepped = [p for p in parameters_of(optimizer) if p.grad is not None]
-    settings = (x for group in _settings(optimizer) for x in group)
     return (
         type(optimizer) in _FUSED
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not any(group["differentiable"] for group in optimizer.param_groups)
-        and not any(map(torch.is_tensor, torch.utils._pytree.tree_leaves(list(settings))))
+        and not any(map(torch.is_tensor, tree.leaves_of(_settings(optimizer))))
         and all(p.is_cuda and p.is_floating_point() and not p.grad.is_sparse for p in stepped)
         and len({bool(optimizer.state.get(p)) for p in stepped}) <= 1
     )

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
 from ... import _core
 from .. import _cuda
+from . import containers
 from .guards import Reads
 from .optimizers import Optimizers, listen, parameters_of
 
@@ -25,11 +25,6 @@ _grad_of = operator.attrgetter("grad")
 
 class GraphError(RuntimeError):
     """A step does something that a graph could not repeat."""
-
-
-def detached(result: Any) -> Any:
-    """A history that outlived the step would tie its parameters to the wrong stream."""
-    return _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
 
 
 def _set_grads(leaves: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]) -> None:
@@ -79,7 +74,7 @@ class _Recorder:
 
     def record(self, run: Callable[[], Any], schedulers: Sequence[Any]) -> Any:
         with self._deferring(schedulers), self._capture.running():
-            result = detached(listen(self._around_optimizer, run))
+            result = containers.detached(listen(self._around_optimizer, run))
             self._end_graph()
         return result
 
@@ -165,8 +160,7 @@ class Recording:
         return self._absent == [leaf.grad is None for leaf in self._leaves]
 
     def _plan(self, result: Any, reads: Reads) -> None:
-        self._results, spec = _pytree.tree_flatten(result)
-        self._spec = None if spec.is_leaf() else spec
+        self._results, self._structure = containers.flatten(result)
         tensors = {i: x for i, x in enumerate(self._results) if isinstance(x, torch.Tensor)}
         self._plain = [_Output(index, x) for index, x in tensors.items() if _is_plain(x)]
         self._cloned = [index for index, x in tensors.items() if not _is_plain(x)]
@@ -227,4 +221,4 @@ class Recording:
                 tensors[index].copy_(self._inputs[index])
         if not (graph and self._grads_are_own):
             _set_grads(self._leaves, self._grads)
-        return _pytree.tree_unflatten(results, self._spec) if self._spec else results[0]
+        return containers.unflatten(results, self._structure) if self._structure else results[0]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
-from ..._serving import nesting as tree
+from ..._data import tree
+from ..._serving.nesting import Nesting
 from .. import _cuda
 from . import operand_checks
 
@@ -27,14 +27,14 @@ _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR
 
 def _is_input(value: Any) -> bool:
     if isinstance(value, list):
-        return all(isinstance(item, int | float) for item in _pytree.tree_leaves(value))
+        return all(isinstance(item, int | float) for item in tree.leaves_of(value))
     return isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float)
 
 
 class Caller:
     """Calls a module with flat tensors, as the example shows, and flattens its result."""
 
-    outputs: tree.Skeleton = None
+    outputs: Nesting | None = None
     around: operand_checks.Placement | None = None
     alarm: torch.Tensor | None = None  # of the latest call, if that was fenced and captured
 
@@ -54,7 +54,7 @@ class Caller:
         self.positions += map(str, range(len(self.positions), len(args)))
         self._by_position = self.positions[: len(args)]
         given = {name: x for name, x in zip(self.positions, args, strict=False) if x is not None}
-        self.inputs, self.example = tree.split(given | kwargs, _is_input)
+        self.inputs, self.example = Nesting.of(given | kwargs, _is_input)
         if not self.example:
             raise ValueError("the example has no array; give one row of each of the model's inputs")
 
@@ -69,15 +69,15 @@ class Caller:
         self.alarm = fence.alarm
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        kwargs = tree.join(self.inputs, inputs)
+        kwargs = self.inputs.rebuild(inputs)
         args = [kwargs.pop(name, None) for name in self._by_position]
         function = self.module if self._method == "forward" else getattr(self.module, self._method)
         first = next(iter(inputs.values()))
         with torch.no_grad(), self._fenced(first.device):
             result = function(*args, **kwargs)
-        skeleton, outputs = tree.split(result, torch.is_tensor)
-        self.outputs = self.outputs or skeleton
-        if skeleton != self.outputs or not outputs:
+        nesting, outputs = Nesting.of(result, torch.is_tensor)
+        self.outputs = self.outputs or nesting
+        if not nesting.matches(self.outputs) or not outputs:
             raise TypeError("a shared model must give tensors, nested in the same way at each call")
         for name, output in outputs.items():
             if output.shape[:1] != first.shape[:1]:
@@ -221,12 +221,12 @@ def survey(function: Function, row: Tensors, original: torch.nn.Module, dice: Di
 
     def notice(operation: Any, args: tuple[Any, ...], result: Any) -> None:
         operations.add(operation.overloadpacket)
-        if any(torch.is_tensor(x) and _address(x) in foreign for x in _pytree.tree_leaves(args)):
+        if any(torch.is_tensor(x) and _address(x) in foreign for x in tree.leaves_of(args)):
             raise ValueError(
                 "the model reaches its layers through a lambda, a hook or a global, so its copy "
                 "would still use the original's weights; reach them through self"
             )
-        results = [x for x in _pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        results = [x for x in tree.leaves_of(result) if isinstance(x, torch.Tensor)]
         if not operation.is_view:
             sizes.extend(
                 x.nbytes for x in results if x.layout == torch.strided and x.shape not in shapes

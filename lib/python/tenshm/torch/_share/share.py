@@ -156,6 +156,7 @@ class _Service:
 
     def start(self, weights: Weights, max_rows: int, replace: bool) -> SharedModel:
         caller = self.caller
+        assert caller.outputs is not None
         interface = Interface(caller.positions, caller.inputs, caller.outputs, weights.id)
         server = _core.Server.create(
             weights.name,
@@ -164,7 +165,7 @@ class _Service:
             max_rows,
             max_rows > 0,
             flags(False, replace),
-            signature.write(message.flatten(self.row.get("", self.row)), model=interface),
+            signature.write(message.flatten(self.row.get("", self.row)), model=interface.to_json()),
             self._graph_options() if self.device.type == "cuda" else None,
         )
         return SharedModel(Server(server, None), interface)
