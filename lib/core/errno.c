@@ -1,3 +1,7 @@
+/*
+ * Turns errno into a message with a remedy. This is apart from error.c because it has no state, so
+ * modules can link it too.
+ */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Keeps each thread's last error message, and reports the library's version. */
 #include "core/error.h"
 
 #include <stdarg.h>

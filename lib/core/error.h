@@ -1,4 +1,4 @@
-/* Failing: set the thread's message and give the negative errno to return. */
+/* How a function fails: it sets the thread's error message, and returns a negative errno. */
 #pragma once
 
 #include <errno.h>
@@ -9,7 +9,7 @@
 
 #define TSM_ERROR_SIZE 1024
 
-/* return tsm_fail(EINVAL, "the cause; the remedy"); */
+/* Use it as: return tsm_fail(EINVAL, "the cause; the remedy"); */
 #define tsm_fail(code, ...) (tenshm_error_set(__VA_ARGS__), -(code))
 
 #define tsm_fail_memory() tsm_fail(ENOMEM, "out of memory; free some, or raise `ulimit -v`")
@@ -19,7 +19,10 @@
 
 int tsm_describe_errno(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Fails with errno EFBIG if `ulimit -f` forbids that size, to which Linux answers with a signal. */
+/*
+ * Returns -1 with errno EFBIG if `ulimit -f` forbids a file of that size. Call it before growing a
+ * file, because Linux would answer with SIGXFSZ, which kills the process.
+ */
 int tsm_check_file_size(uint64_t size);
 
 /* Shows the compiler and the analyser that a failure is never taken for success. */
@@ -44,7 +47,10 @@ static inline void tsm_restore_error(const struct tsm_saved_error *saved)
     tenshm_error_set("%s", saved->text);
 }
 
-/* For cleanup, which often follows a failure whose message the caller has yet to read. */
+/*
+ * Restores the error message at the end of the scope. Cleanup functions use it, because they often
+ * run after a failure whose message the caller has yet to read.
+ */
 #define TSM_PRESERVE_ERROR                                                                         \
     __attribute__((cleanup(tsm_restore_error), unused)) struct tsm_saved_error kept_ =             \
         tsm_save_error()

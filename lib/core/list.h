@@ -6,14 +6,14 @@
 #include "core/error.h"
 #include "core/util.h"
 
-/* All zeros is an empty one. Release `items` with free(). */
+/* A zeroed list is empty. Release `items` with free(). */
 #define TSM_LIST(type)                                                                             \
     struct {                                                                                       \
         __typeof__(type) *items;                                                                   \
         size_t count, capacity;                                                                    \
     }
 
-/* Append the value that the other arguments spell. Gives 0 or -ENOMEM. */
+/* Append a value, which may be a compound literal with commas in it. Returns 0 or -ENOMEM. */
 #define TSM_APPEND(list, ...)                                                                      \
     (tsm_list_reserve(&(list)->items, &(list)->capacity, (list)->count + 1,                        \
                       sizeof(__typeof__(*(list)->items)))                                          \

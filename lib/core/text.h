@@ -4,5 +4,5 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Valid UTF-8 with no control character. */
+/* Whether `text` is valid UTF-8 with no character that controls a terminal or reorders a line. */
 bool tsm_is_plain_text(const char *text, size_t length);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* To clang, a variable that only its cleanup reads is unused. */
+/* The `unused` is for clang, which warns of a variable that only its cleanup function reads. */
 #define TSM_CLEANUP(function) __attribute__((cleanup(function), unused))
 #define TSM_AUTO_FREE TSM_CLEANUP(tsm_free_pointer)
 #define TSM_AUTO_CLOSE TSM_CLEANUP(tsm_close_fd)

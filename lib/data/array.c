@@ -23,9 +23,9 @@ struct tsm_array_text tsm_array_describe(const struct tenshm_array *array)
 {
     struct tsm_array_text out;
     const char *dtype = tenshm_dtype_name(array->dtype);
-    const size_t room = sizeof(out.text) - 24; /* One more axis and the bracket always fit. */
+    const size_t limit = sizeof(out.text) - 24; /* One more axis and the bracket always fit. */
     size_t used = (size_t)sprintf(out.text, "%s[", dtype ? dtype : "?");
-    for (unsigned axis = 0; axis < array->ndim && axis < TENSHM_MAX_DIMS && used < room; axis++)
+    for (unsigned axis = 0; axis < array->ndim && axis < TENSHM_MAX_DIMS && used < limit; axis++)
         used += (size_t)sprintf(out.text + used, "%s%" PRIu64, axis ? "," : "", array->shape[axis]);
     memcpy(out.text + used, "]", 2);
     return out;

@@ -94,7 +94,9 @@ static uint16_t to_f16(float value)
 DEFINE_WIDEN(widen_to_floats, float)
 DEFINE_WIDEN(widen_to_doubles, double)
 
-/* At most BLOCK elements. What has 64 bits is scaled before it loses any. */
+/*
+ * Convert at most BLOCK elements. 64-bit values are scaled as doubles, before they lose precision.
+ */
 static void to_floats(float *to, const void *from, enum tenshm_dtype dtype, size_t count,
                       double scale)
 {

@@ -1,3 +1,4 @@
+/* The names and sizes of dtypes, and the size of an array. */
 #include <strings.h>
 
 #include "core/error.h"
@@ -60,7 +61,10 @@ uint64_t tenshm_array_bytes(const struct tenshm_array *array)
     uint64_t bits = tenshm_dtype_bits(array->dtype);
     if (bits == 0 || array->ndim > TENSHM_MAX_DIMS)
         return UINT64_MAX;
-    /* An empty axis excuses no other, so that a product of any of the axes is safe to take. */
+    /*
+     * Check the other axes for overflow even if one is empty, so that callers can safely multiply
+     * any of them.
+     */
     bool empty = false;
     for (unsigned axis = 0; axis < array->ndim; axis++) {
         if (array->shape[axis] == 0)

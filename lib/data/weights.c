@@ -1,7 +1,10 @@
 /*
- * Weights are a header that names the current version, and each version is a dataset, a hidden
- * part of that segment. A publisher links a finished part, swaps it into `current`, and unlinks the
- * part that it displaced. The kernel then frees that one when its last reader lets go.
+ * Weights: arrays that can be published again and again under one name.
+ *
+ * The named segment is only a header, whose word `current` says which version is current. Each
+ * version is a dataset in a hidden file, a part of that segment. A publisher links a finished part,
+ * swaps its number into `current`, and unlinks the part that it displaced. The kernel frees that
+ * one when its last reader has closed it. So no publisher takes a lock or counts readers.
  */
 #include "data/weights.h"
 
@@ -27,16 +30,17 @@ TSM_DEFINE_CLEANUP(struct tenshm_weights, tenshm_weights_close)
 
 static uint64_t load_current(const struct tenshm_weights *weights)
 {
-    /* Pairs with the exchange in make_current(); that version's part is then linked. */
+    /* Pairs with the release in make_current(); that version's part is then linked. */
     return atomic_load_explicit(&weights->header->current, memory_order_acquire);
 }
 
 static void name_part(const struct tenshm_weights *weights, uint64_t word, struct tsm_name *out)
 {
-    tsm_name_of_part(&weights->segment.name, weights->segment.anchor, word & TSM_PART_MASK, out);
+    tsm_name_of_part(&weights->segment.name, weights->segment.link_number, word & TSM_PART_MASK,
+                     out);
 }
 
-static int explain(const struct tenshm_weights *weights, int code)
+static int prefix_error(const struct tenshm_weights *weights, int code)
 {
     return tsm_fail(-code, "weights '%s': %s", weights->segment.name.text, tenshm_error());
 }
@@ -51,7 +55,10 @@ static int attach_current(const struct tenshm_weights *weights, struct tenshm_da
         *version = current >> TSM_PART_BITS;
         if (code == 0)
             return 0;
-        /* The name of a displaced version is free, so anything may have been there. */
+        /*
+         * If the version was displaced meanwhile, its name was free for anything to take, so the
+         * error means nothing. Try the new version.
+         */
         uint64_t missed = current;
         if ((current = load_current(weights)) != missed)
             continue;
@@ -62,7 +69,10 @@ static int attach_current(const struct tenshm_weights *weights, struct tenshm_da
     }
 }
 
-/* Gives the new version's number. Never waits: of two publishers, the later one wins. */
+/*
+ * Returns the new version's number. It never waits: of two publishers, the later one wins. The
+ * exchange's release pairs with the acquire in load_current().
+ */
 static uint64_t make_current(struct tenshm_weights *weights, uint64_t part)
 {
     uint64_t old = load_current(weights), version;
@@ -88,7 +98,10 @@ static uint64_t take_part(struct tenshm_weights *weights, struct tsm_name *name)
     return part & TSM_PART_MASK;
 }
 
-/* Passes over numbers whose names are taken: by another user, or by a part from their last lap. */
+/*
+ * Link the version, skipping part numbers whose names are taken: by another user, or by an old part
+ * from before the numbers wrapped around.
+ */
 static int link_version(struct tenshm_weights *weights, struct tenshm_dataset *version,
                         uint64_t *part)
 {
@@ -98,25 +111,25 @@ static int link_version(struct tenshm_weights *weights, struct tenshm_dataset *v
     return code;
 }
 
-/* A finished, linked version that is not current yet. It is held, so no sweep takes it. */
-static int prepare_version(struct tenshm_weights *weights, struct tsm_draft draft,
+/* Build and link a version, without making it current. We hold it, so no reaper removes it. */
+static int prepare_version(struct tenshm_weights *weights, struct tsm_dataset_spec spec,
                            const struct tsm_filler *filler, uint64_t *part,
                            struct tenshm_dataset **out)
 {
     struct tsm_name name;
     *part = take_part(weights, &name);
-    draft.name = &name;
-    draft.is_version = true;
-    draft.options.flags = 0;
+    spec.name = &name;
+    spec.is_version = true;
+    spec.options.flags = 0;
     TSM_AUTO_DATASET struct tenshm_dataset *version = NULL;
-    TSM_TRY(tsm_dataset_declare(&draft, &version));
+    TSM_TRY(tsm_dataset_declare(&spec, &version));
     if (filler)
         TSM_TRY(filler->fill(filler->context, version));
-    else if (version->has_blanks)
+    else if (version->has_unfilled_arrays)
         return tsm_fail(EINVAL, "an array has no data; give every array's");
     /* A handle that only publishes never needs the GPU's memory mapped again. */
     tsm_vram_unmap(&version->vram, filler ? TSM_ALL_GPU_WORK : TSM_NO_GPU_WORK);
-    tsm_dataset_point_arrays(version);
+    tsm_dataset_set_pointers(version);
     TSM_TRY(link_version(weights, version, part));
     version->writable = false;
     tsm_fault_point("weights.linked");
@@ -124,8 +137,11 @@ static int prepare_version(struct tenshm_weights *weights, struct tsm_draft draf
     return 0;
 }
 
-/* The caller closes `*out` on failure too. If only the name was missing, it has its version. */
-static int create(const char *name, struct tsm_draft draft, const struct tsm_filler *filler,
+/*
+ * The caller closes `*out` on failure too. If only the last step failed, which gives the weights
+ * their name, `*out` has its first version, which tsm_weights_put() reuses.
+ */
+static int create(const char *name, struct tsm_dataset_spec spec, const struct tsm_filler *filler,
                   struct tenshm_weights **out)
 {
     struct tsm_name parsed;
@@ -133,16 +149,16 @@ static int create(const char *name, struct tsm_draft draft, const struct tsm_fil
     struct tenshm_weights *weights = *out = calloc(1, sizeof(*weights));
     if (!weights)
         return tsm_fail_memory();
-    TSM_TRY(tsm_segment_create_mapped(&weights->segment, &parsed, draft.options.flags,
+    TSM_TRY(tsm_segment_create_mapped(&weights->segment, &parsed, spec.options.flags,
                                       TENSHM_WEIGHTS, LAYOUT, sizeof(*weights->header),
                                       (void **)&weights->header));
-    TSM_TRY(tsm_segment_anchor(&weights->segment));
+    TSM_TRY(tsm_segment_add_lifetime_link(&weights->segment));
     uint64_t part;
-    int code = prepare_version(weights, draft, filler, &part, &weights->dataset);
+    int code = prepare_version(weights, spec, filler, &part, &weights->dataset);
     if (code < 0)
-        return explain(weights, code);
+        return prefix_error(weights, code);
     weights->version = make_current(weights, part);
-    return tsm_segment_publish(&weights->segment, draft.options.flags);
+    return tsm_segment_publish(&weights->segment, spec.options.flags);
 }
 
 int tenshm_weights_create(const char *name, const struct tenshm_array *arrays, size_t count,
@@ -150,7 +166,7 @@ int tenshm_weights_create(const char *name, const struct tenshm_array *arrays, s
 {
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     AUTO_WEIGHTS struct tenshm_weights *weights = NULL;
-    TSM_TRY(create(name, tsm_draft_of(arrays, count, options), NULL, &weights));
+    TSM_TRY(create(name, tsm_dataset_spec_of(arrays, count, options), NULL, &weights));
     *out = TSM_TAKE(weights);
     return 0;
 }
@@ -167,7 +183,7 @@ int tenshm_weights_open(const char *name, double timeout, struct tenshm_weights 
     TSM_TRY(tsm_segment_map(segment, 0, sizeof(*weights->header), true, (void **)&weights->header));
     int code = attach_current(weights, &weights->dataset, &weights->version);
     if (code < 0)
-        return explain(weights, code);
+        return prefix_error(weights, code);
     *out = TSM_TAKE(weights);
     return 0;
 }
@@ -218,7 +234,7 @@ static int find_device(const struct tenshm_dataset *dataset, int *device)
     return cuda->find(&dataset->vram.uuid, device);
 }
 
-static int publish(struct tenshm_weights *weights, struct tsm_draft draft,
+static int publish(struct tenshm_weights *weights, struct tsm_dataset_spec spec,
                    const struct tsm_filler *filler)
 {
     struct tenshm_dataset *dataset = weights->dataset;
@@ -226,16 +242,16 @@ static int publish(struct tenshm_weights *weights, struct tsm_draft draft,
         calloc(dataset->layout.count + 1, sizeof(*ordered));
     if (!ordered)
         return tsm_fail_memory();
-    TSM_TRY(match_arrays(&dataset->layout, draft.arrays, draft.count, ordered));
-    draft.arrays = ordered;
-    draft.data_offset = dataset->data_offset;
-    if (!draft.options.metadata)
-        draft.options.metadata = tenshm_dataset_metadata(dataset, &draft.options.metadata_count);
-    TSM_TRY(find_device(dataset, &draft.options.device));
+    TSM_TRY(match_arrays(&dataset->layout, spec.arrays, spec.count, ordered));
+    spec.arrays = ordered;
+    spec.data_offset = dataset->data_offset;
+    if (!spec.options.metadata)
+        spec.options.metadata = tenshm_dataset_metadata(dataset, &spec.options.metadata_count);
+    TSM_TRY(find_device(dataset, &spec.options.device));
 
     uint64_t part;
     TSM_AUTO_DATASET struct tenshm_dataset *next = NULL;
-    TSM_TRY(prepare_version(weights, draft, filler, &part, &next));
+    TSM_TRY(prepare_version(weights, spec, filler, &part, &next));
     /* The last step that can fail comes first, so that a failure publishes nothing. */
     TSM_TRY(tsm_dataset_advance(dataset, next, TSM_ALL_GPU_WORK));
     weights->version = make_current(weights, part);
@@ -246,48 +262,51 @@ int tenshm_weights_publish(struct tenshm_weights *weights, const struct tenshm_a
                            size_t count, const struct tenshm_dataset_options *options)
 {
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
-    int code = publish(weights, tsm_draft_of(arrays, count, options), NULL);
-    return code < 0 ? explain(weights, code) : 0;
+    int code = publish(weights, tsm_dataset_spec_of(arrays, count, options), NULL);
+    return code < 0 ? prefix_error(weights, code) : 0;
 }
 
-static int publish_adding_notes(struct tenshm_weights *weights, struct tsm_draft draft,
+static int publish_adding_notes(struct tenshm_weights *weights, struct tsm_dataset_spec spec,
                                 const struct tsm_filler *filler)
 {
     size_t count;
     const struct tenshm_note *old = tenshm_dataset_metadata(weights->dataset, &count);
     TSM_AUTO_FREE struct tenshm_note *notes =
-        tsm_notes_join(old, count, draft.options.metadata, draft.options.metadata_count);
+        tsm_notes_join(old, count, spec.options.metadata, spec.options.metadata_count);
     if (!notes)
         return tsm_fail_memory();
-    draft.options.metadata = notes;
-    draft.options.metadata_count += count;
-    int code = publish(weights, draft, filler);
-    return code < 0 ? explain(weights, code) : 0;
+    spec.options.metadata = notes;
+    spec.options.metadata_count += count;
+    int code = publish(weights, spec, filler);
+    return code < 0 ? prefix_error(weights, code) : 0;
 }
 
 int tsm_weights_put(const char *name, const struct tenshm_array *arrays, size_t count,
                     const struct tenshm_dataset_options *options, const struct tsm_filler *filler,
                     struct tenshm_weights **out)
 {
-    struct tsm_draft draft = tsm_draft_of(arrays, count, options);
+    struct tsm_dataset_spec spec = tsm_dataset_spec_of(arrays, count, options);
     AUTO_WEIGHTS struct tenshm_weights *existing = NULL, *created = NULL;
-    bool is_new = !name || (draft.options.flags & TENSHM_REPLACE);
+    bool is_new = !name || (spec.options.flags & TENSHM_REPLACE);
     int code = is_new ? -ENOENT : tenshm_weights_open(name, 0, &existing);
     if (code == -ENOENT) {
-        if ((code = create(name, draft, filler, &created)) == 0)
+        if ((code = create(name, spec, filler, &created)) == 0)
             *out = TSM_TAKE(created);
         if (code != -EEXIST || tenshm_weights_open(name, 0, &existing) < 0)
             return code;
     }
     if (!existing)
         return code;
-    /* Another process created them meanwhile, and a pipe cannot be read again. */
+    /*
+     * Another process created the weights meanwhile. Publish a copy of the version that we have
+     * filled, since the filler may have read from a pipe, and cannot run again.
+     */
     if (created && created->dataset) {
         TSM_TRY(tsm_dataset_map(created->dataset));
-        draft.arrays = created->dataset->layout.arrays;
+        spec.arrays = created->dataset->layout.arrays;
         filler = NULL;
     }
-    TSM_TRY(publish_adding_notes(existing, draft, filler));
+    TSM_TRY(publish_adding_notes(existing, spec, filler));
     *out = TSM_TAKE(existing);
     return 0;
 }
@@ -310,7 +329,7 @@ static int refresh(struct tenshm_weights *weights, const struct tsm_gpu_work *pe
     TSM_AUTO_DATASET struct tenshm_dataset *next = NULL;
     int code = attach_current(weights, &next, &version);
     if (code < 0 || (code = tsm_dataset_advance(weights->dataset, next, pending)) < 0)
-        return explain(weights, code);
+        return prefix_error(weights, code);
     weights->version = version;
     return 0;
 }

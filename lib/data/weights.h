@@ -3,13 +3,19 @@
 
 #include "tenshm.h"
 
-/* Writes the arrays of a version that nobody can see yet. They may be in any order. */
+/*
+ * A callback that writes the arrays of a version that nobody can see yet. The version may have its
+ * arrays in another order than the caller gave.
+ */
 struct tsm_filler {
     int (*fill)(void *context, struct tenshm_dataset *version);
     void *context;
 };
 
-/* tenshm_weights_load(), for `arrays` that have no data. It calls `filler` once at most. */
+/*
+ * Create the weights, or publish their next version, as tenshm_weights_load() does. `arrays` have
+ * no data. `filler` supplies it, and is called at most once.
+ */
 int tsm_weights_put(const char *name, const struct tenshm_array *arrays, size_t count,
                     const struct tenshm_dataset_options *options, const struct tsm_filler *filler,
                     struct tenshm_weights **out);

@@ -1,4 +1,3 @@
-/* Asking things of the keeper. */
 #include "keeper/client.h"
 
 #include <fcntl.h>
@@ -16,21 +15,25 @@
 #define ANSWER_TIMEOUT (10 * TSM_SECOND)
 #define WAIT_AFTER_SIGNAL (500 * TSM_MILLISECOND)
 
-static int send_request(const char *ns, const struct tsm_letter *letter)
+static int send_request(const char *ns, const struct tsm_keeper_message *message)
 {
-    TSM_AUTO_CLOSE int sender = tsm_post_connect(ns);
-    return sender < 0 ? sender : tsm_post_send(sender, letter);
+    TSM_AUTO_CLOSE int sender = tsm_keeper_connect(ns);
+    return sender < 0 ? sender : tsm_keeper_send(sender, message);
 }
 
-/* Gives the socket that the reply comes to. It closes if the keeper dies. */
-static int post(const char *ns, struct tsm_letter letter)
+/*
+ * Send a request, and return the socket that the reply will come to. That socket reads end-of-file
+ * if the keeper dies.
+ */
+static int send_with_reply_socket(const char *ns, struct tsm_keeper_message message)
 {
     int ends[2];
-    tsm_fork_lock(); /* A child with a copy of the far end would keep it from closing. */
+    /* A child forked now would keep the keeper's end open, and so hide the keeper's death. */
+    tsm_fork_lock();
     int code = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0 ? -errno : 0;
     if (code == 0) {
-        letter.fds[TSM_REPLY_FD] = ends[1];
-        code = send_request(ns, &letter);
+        message.fds[TSM_REPLY_FD] = ends[1];
+        code = send_request(ns, &message);
         close(ends[1]);
         if (code < 0)
             close(ends[0]);
@@ -39,7 +42,10 @@ static int post(const char *ns, struct tsm_letter letter)
     return code < 0 ? code : ends[0];
 }
 
-/* A signal ends the wait only if the keeper is slow, so a profiler's timer fails no publish. */
+/*
+ * A signal only shortens the wait, to WAIT_AFTER_SIGNAL. So Ctrl-C ends a wait for a stopped
+ * keeper, but a profiler's timer does not make a publish fail.
+ */
 static int await_reply(int socket, int64_t deadline)
 {
     struct pollfd waiting = {.fd = socket, .events = POLLIN};
@@ -56,42 +62,43 @@ static int await_reply(int socket, int64_t deadline)
     return code;
 }
 
-/* One try, with no message. A descriptor in the reply goes to `memory`. */
-static int exchange(const char *ns, struct tsm_letter *letter, int64_t deadline,
+/* Send the request once, setting no error message. A descriptor in the reply goes to `memory`. */
+static int exchange(const char *ns, struct tsm_keeper_message *message, int64_t deadline,
                     struct tsm_clofork_fd *memory)
 {
-    TSM_AUTO_CLOSE int socket = post(ns, *letter);
+    TSM_AUTO_CLOSE int socket = send_with_reply_socket(ns, *message);
     TSM_TRY(socket);
     TSM_TRY(await_reply(socket, deadline));
-    struct tsm_letter reply;
+    struct tsm_keeper_message reply;
     tsm_fork_lock();
-    int code = tsm_post_receive(socket, &reply);
+    int code = tsm_keeper_receive(socket, &reply);
     if (code == 0 && memory && reply.fd_count == 1)
         tsm_clofork_adopt(memory, reply.fds[--reply.fd_count]);
-    tsm_letter_close_fds(&reply);
+    tsm_keeper_message_close_fds(&reply);
     tsm_fork_unlock();
     if (code == 0)
-        letter->body = reply.body;
+        message->body = reply.body;
     return code;
 }
 
 /*
- * The keeper is starting, leaving, dead, or has a full queue. A queue is also full when it holds
- * more of this user's descriptors than `ulimit -n`.
+ * Whether to try again, because the keeper is starting, exiting or dead, or has a full queue. A
+ * queue is also full when it holds more of this user's descriptors than `ulimit -n`.
  */
-static bool is_passing(int code)
+static bool is_transient(int code)
 {
     return code == -ENOENT || code == -ECONNREFUSED || code == -ECONNRESET || code == -EPIPE ||
            code == -EAGAIN || code == -ETOOMANYREFS;
 }
 
-/* On success the letter's body is the reply's. */
-static int ask(const char *ns, struct tsm_letter *letter, struct tsm_clofork_fd *memory)
+/* Send a request, starting a keeper and retrying as needed. The reply replaces the body. */
+static int exchange_with_retries(const char *ns, struct tsm_keeper_message *message,
+                                 struct tsm_clofork_fd *memory)
 {
     int64_t started = tsm_now();
     int64_t deadline = started + ANSWER_TIMEOUT;
     int code;
-    while (is_passing(code = exchange(ns, letter, deadline, memory))) {
+    while (is_transient(code = exchange(ns, message, deadline, memory))) {
         TSM_TRY(tsm_keeper_ensure(ns));
         if ((code = tsm_back_off(started, deadline)) == -ETIMEDOUT)
             break;
@@ -102,26 +109,29 @@ static int ask(const char *ns, struct tsm_letter *letter, struct tsm_clofork_fd 
     return code < 0 ? tsm_fail_errno("cannot reach the keeper of the namespace '%s'", ns) : 0;
 }
 
-static struct tsm_letter letter_about(enum tsm_request request, const struct tsm_segment *segment)
+static struct tsm_keeper_message request_about(enum tsm_keeper_request request,
+                                               const struct tsm_segment *segment)
 {
-    return (struct tsm_letter){.body = {.request = request, .id = segment ? segment->id : 0},
-                               .fd_count = TSM_REPLY_FD + 1};
+    return (struct tsm_keeper_message){
+        .body = {.request = request, .id = segment ? segment->id : 0},
+        .fd_count = TSM_REPLY_FD + 1};
 }
 
-static void enclose(struct tsm_letter *letter, int fd)
+static void add_fd(struct tsm_keeper_message *message, int fd)
 {
-    letter->fds[letter->fd_count++] = fd;
+    message->fds[message->fd_count++] = fd;
 }
 
 /*
- * Gives the descriptor, to close afterwards. It is a new one with no hold, or a letter that waits
- * in the keeper's queue would keep the object of a dead sender alive.
+ * Add a descriptor of the segment, and return it for the caller to close. It is a new
+ * description with no hold. Otherwise a message that waits in the keeper's queue would keep a dead
+ * sender's object alive.
  */
-static int enclose_segment(struct tsm_letter *letter, const struct tsm_segment *segment)
+static int add_segment_fd(struct tsm_keeper_message *message, const struct tsm_segment *segment)
 {
     int fd = tsm_file_reopen(segment->fd, O_RDONLY);
     if (fd >= 0)
-        enclose(letter, fd);
+        add_fd(message, fd);
     return fd;
 }
 
@@ -131,56 +141,56 @@ static int fail_refused(const struct tsm_segment *segment, int code)
     return tsm_fail_errno("the keeper cannot look after '%s'", segment->name.text);
 }
 
-void tsm_keeper_tidy(const char *ns)
+void tsm_keeper_drop_dead(const char *ns)
 {
-    struct tsm_letter letter = letter_about(TSM_TIDY, NULL);
+    struct tsm_keeper_message message = request_about(TSM_KEEPER_DROP_DEAD, NULL);
     /* A keeper that was killed has left its files, which the next one takes over and removes. */
-    if (exchange(ns, &letter, tsm_now() + TSM_SECOND, NULL) == -ECONNREFUSED)
+    if (exchange(ns, &message, tsm_now() + TSM_SECOND, NULL) == -ECONNREFUSED)
         tsm_keeper_ensure(ns);
 }
 
-int tsm_keeper_deposit(const struct tsm_segment *segment, int memory, uint64_t *keeper)
+int tsm_keeper_store_fd(const struct tsm_segment *segment, int memory, uint64_t *keeper)
 {
-    struct tsm_letter letter = letter_about(TSM_DEPOSIT, segment);
-    TSM_AUTO_CLOSE int enclosed = enclose_segment(&letter, segment);
-    TSM_TRY(enclosed);
-    enclose(&letter, memory);
-    TSM_TRY(ask(segment->name.ns, &letter, NULL));
-    if (letter.body.code < 0)
-        return fail_refused(segment, letter.body.code);
-    *keeper = letter.body.id;
+    struct tsm_keeper_message message = request_about(TSM_KEEPER_STORE_FD, segment);
+    TSM_AUTO_CLOSE int added = add_segment_fd(&message, segment);
+    TSM_TRY(added);
+    add_fd(&message, memory);
+    TSM_TRY(exchange_with_retries(segment->name.ns, &message, NULL));
+    if (message.body.code < 0)
+        return fail_refused(segment, message.body.code);
+    *keeper = message.body.id;
     return 0;
 }
 
-int tsm_keeper_withdraw(const struct tsm_segment *segment, struct tsm_clofork_fd *memory,
+int tsm_keeper_fetch_fd(const struct tsm_segment *segment, struct tsm_clofork_fd *memory,
                         uint64_t *keeper)
 {
-    struct tsm_letter letter = letter_about(TSM_WITHDRAW, segment);
-    TSM_TRY(ask(segment->name.ns, &letter, memory));
-    *keeper = letter.body.id;
-    int code = letter.body.code;
+    struct tsm_keeper_message message = request_about(TSM_KEEPER_FETCH_FD, segment);
+    TSM_TRY(exchange_with_retries(segment->name.ns, &message, memory));
+    *keeper = message.body.id;
+    int code = message.body.code;
     return code < 0 && code != -ENODATA ? fail_refused(segment, code) : code;
 }
 
 int tsm_keeper_pin(const struct tsm_segment *segment)
 {
-    struct tsm_letter letter = letter_about(TSM_PIN, segment);
-    TSM_AUTO_CLOSE int enclosed = enclose_segment(&letter, segment);
-    TSM_TRY(enclosed);
-    TSM_TRY(ask(segment->name.ns, &letter, NULL));
-    int code = letter.body.code;
+    struct tsm_keeper_message message = request_about(TSM_KEEPER_PIN, segment);
+    TSM_AUTO_CLOSE int added = add_segment_fd(&message, segment);
+    TSM_TRY(added);
+    TSM_TRY(exchange_with_retries(segment->name.ns, &message, NULL));
+    int code = message.body.code;
     if (code == -ENOMEM || code == -EPERM || code == -EAGAIN)
         return tsm_fail(ENOMEM,
                         "cannot lock the %" PRIu64 " bytes of '%s' in RAM, with a memlock limit of "
                         "%" PRIu64 " bytes for all datasets together; raise `ulimit -l` (Docker: "
                         "--ulimit memlock=-1)",
-                        segment->size, segment->name.text, letter.body.detail);
+                        segment->size, segment->name.text, message.body.detail);
     return code < 0 ? fail_refused(segment, code) : 0;
 }
 
 bool tsm_keeper_has_pinned(const struct tsm_segment *segment)
 {
-    struct tsm_letter letter = letter_about(TSM_IS_PINNED, segment);
-    return exchange(segment->name.ns, &letter, tsm_now() + TSM_SECOND, NULL) == 0 &&
-           letter.body.code == 0;
+    struct tsm_keeper_message message = request_about(TSM_KEEPER_IS_PINNED, segment);
+    return exchange(segment->name.ns, &message, tsm_now() + TSM_SECOND, NULL) == 0 &&
+           message.body.code == 0;
 }

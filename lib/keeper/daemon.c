@@ -1,4 +1,4 @@
-/* The keeper's own process; see lib/keeper/client.h. The library starts it, and users never do. */
+/* The keeper's main program; see client.h. The library starts it, and users never do. */
 #include <dirent.h>
 #include <poll.h>
 #include <stdio.h>
@@ -12,157 +12,170 @@
 #include "core/util.h"
 #include "keeper/socket.h"
 
-/* What is kept for one segment. */
-struct ward {
-    struct ward *next;
+/* What the keeper has for one segment. */
+struct segment_entry {
+    struct segment_entry *next;
     uint64_t id;
     int segment; /* A description with no lock, so it does not count as a holder. */
+    /* The descriptor of its device memory, or -1. */
     int memory;
+    /* A mapping that is being locked in RAM, or NULL. The first `locked_size` bytes are done. */
     char *pinned;
     uint64_t pinned_size, locked_size;
 };
 
 struct keeper {
     const char *ns;
-    int claim, socket;
-    struct tsm_file claim_file;
-    struct ward *wards;
+    int lock, socket;
+    struct tsm_file lock_file;
+    struct segment_entry *entries;
 };
 
-static struct ward *find_ward(const struct keeper *keeper, uint64_t id)
+static struct segment_entry *find_entry(const struct keeper *keeper, uint64_t id)
 {
-    struct ward *ward = keeper->wards;
-    while (ward && ward->id != id)
-        ward = ward->next;
-    return ward;
+    struct segment_entry *entry = keeper->entries;
+    while (entry && entry->id != id)
+        entry = entry->next;
+    return entry;
 }
 
-static int adopt(struct keeper *keeper, const struct tsm_letter *letter, struct ward **out)
+static int find_or_add_entry(struct keeper *keeper, const struct tsm_keeper_message *message,
+                             struct segment_entry **out)
 {
-    if ((*out = find_ward(keeper, letter->body.id)))
+    if ((*out = find_entry(keeper, message->body.id)))
         return 0;
-    TSM_AUTO_CLOSE int segment = tsm_file_reopen(letter->fds[TSM_SEGMENT_FD], O_RDONLY);
+    TSM_AUTO_CLOSE int segment = tsm_file_reopen(message->fds[TSM_SEGMENT_FD], O_RDONLY);
     TSM_TRY(segment);
     if (!(*out = malloc(sizeof(**out))))
         return -ENOMEM;
-    **out = (struct ward){.next = keeper->wards,
-                          .id = letter->body.id,
-                          .segment = tsm_take_fd(&segment),
-                          .memory = -1};
-    keeper->wards = *out;
+    **out = (struct segment_entry){.next = keeper->entries,
+                                   .id = message->body.id,
+                                   .segment = tsm_take_fd(&segment),
+                                   .memory = -1};
+    keeper->entries = *out;
     return 0;
 }
 
-static bool is_needed(const struct ward *ward)
+static bool is_needed(const struct segment_entry *entry)
 {
     struct stat status;
-    if (ward->memory < 0 && !ward->pinned)
+    if (entry->memory < 0 && !entry->pinned)
         return false;
-    /* In this order: an opener takes its hold before it checks that the name is still there. */
-    return fstat(ward->segment, &status) < 0 || status.st_nlink > 0 || tsm_is_held(ward->segment);
+    /*
+     * Check the links before the hold, because an opener takes its hold before it checks that the
+     * name is still there. So we cannot miss an opener that succeeds.
+     */
+    return fstat(entry->segment, &status) < 0 || status.st_nlink > 0 || tsm_is_held(entry->segment);
 }
 
-static void drop_needless_wards(struct keeper *keeper)
+static void drop_dead_entries(struct keeper *keeper)
 {
-    for (struct ward **link = &keeper->wards, *ward; (ward = *link);) {
-        if (is_needed(ward)) {
-            link = &ward->next;
+    for (struct segment_entry **link = &keeper->entries, *entry; (entry = *link);) {
+        if (is_needed(entry)) {
+            link = &entry->next;
             continue;
         }
-        *link = ward->next;
-        if (ward->pinned)
-            munmap(ward->pinned, ward->pinned_size);
-        tsm_close_fd(&ward->memory);
-        tsm_close_fd(&ward->segment);
-        free(ward);
+        *link = entry->next;
+        if (entry->pinned)
+            munmap(entry->pinned, entry->pinned_size);
+        tsm_close_fd(&entry->memory);
+        tsm_close_fd(&entry->segment);
+        free(entry);
     }
 }
 
-static int deposit(struct keeper *keeper, struct tsm_letter *letter)
+static int store_fd(struct keeper *keeper, struct tsm_keeper_message *message)
 {
-    struct ward *ward;
-    TSM_TRY(adopt(keeper, letter, &ward));
-    if (ward->memory < 0)
-        ward->memory = tsm_take_fd(&letter->fds[TSM_MEMORY_FD]);
+    struct segment_entry *entry;
+    TSM_TRY(find_or_add_entry(keeper, message, &entry));
+    if (entry->memory < 0)
+        entry->memory = tsm_take_fd(&message->fds[TSM_MEMORY_FD]);
     return 0;
 }
 
-static int pin(struct keeper *keeper, const struct tsm_letter *letter)
+static int pin(struct keeper *keeper, const struct tsm_keeper_message *message)
 {
-    struct ward *ward;
+    struct segment_entry *entry;
     struct tsm_file file;
-    TSM_TRY(adopt(keeper, letter, &ward));
-    if (ward->pinned)
+    TSM_TRY(find_or_add_entry(keeper, message, &entry));
+    if (entry->pinned)
         return 0;
-    TSM_TRY(tsm_file_describe(ward->segment, &file));
-    struct tsm_segment segment = {.fd = ward->segment};
+    TSM_TRY(tsm_file_describe(entry->segment, &file));
+    struct tsm_segment segment = {.fd = entry->segment};
     void *pages;
     TSM_TRY(tsm_segment_map(&segment, 0, file.size, false, &pages));
-    /* This settles the limit at once. lock_some_pages() does the slow part between letters. */
+    /*
+     * MLOCK_ONFAULT checks the memlock limit at once. lock_some_pages() does the slow part later,
+     * between requests.
+     */
     if (mlock2(pages, file.size, MLOCK_ONFAULT) < 0) {
         int code = -errno;
         munmap(pages, file.size);
         return code;
     }
-    ward->pinned = pages;
-    ward->pinned_size = file.size;
+    entry->pinned = pages;
+    entry->pinned_size = file.size;
     return 0;
 }
 
-static int carry_out(struct keeper *keeper, struct tsm_letter *letter, struct tsm_letter *reply)
+static int handle_request(struct keeper *keeper, struct tsm_keeper_message *message,
+                          struct tsm_keeper_message *reply)
 {
-    const struct ward *ward = find_ward(keeper, letter->body.id);
+    const struct segment_entry *entry = find_entry(keeper, message->body.id);
     struct rlimit memlock;
-    switch (letter->body.request) {
-    case TSM_TIDY:
-        drop_needless_wards(keeper);
+    switch (message->body.request) {
+    case TSM_KEEPER_DROP_DEAD:
+        drop_dead_entries(keeper);
         return 0;
-    case TSM_DEPOSIT:
-        return letter->fd_count > TSM_MEMORY_FD ? deposit(keeper, letter) : -EINVAL;
-    case TSM_WITHDRAW:
-        if (!ward || ward->memory < 0)
+    case TSM_KEEPER_STORE_FD:
+        return message->fd_count > TSM_MEMORY_FD ? store_fd(keeper, message) : -EINVAL;
+    case TSM_KEEPER_FETCH_FD:
+        if (!entry || entry->memory < 0)
             return -ENODATA;
-        reply->fds[reply->fd_count++] = ward->memory;
+        reply->fds[reply->fd_count++] = entry->memory;
         return 0;
-    case TSM_PIN:
+    case TSM_KEEPER_PIN:
         getrlimit(RLIMIT_MEMLOCK, &memlock);
         reply->body.detail = memlock.rlim_cur;
-        drop_needless_wards(keeper); /* They may be what uses the limit up. */
-        return letter->fd_count > TSM_SEGMENT_FD ? pin(keeper, letter) : -EINVAL;
-    case TSM_IS_PINNED:
-        return ward && ward->pinned ? 0 : -ENODATA;
+        drop_dead_entries(keeper); /* Dead datasets may be using up the limit. */
+        return message->fd_count > TSM_SEGMENT_FD ? pin(keeper, message) : -EINVAL;
+    case TSM_KEEPER_IS_PINNED:
+        return entry && entry->pinned ? 0 : -ENODATA;
     default:
         return -EINVAL;
     }
 }
 
-static void answer_letter(struct keeper *keeper)
+static void answer_request(struct keeper *keeper)
 {
-    struct tsm_letter letter = {0}, reply = {.body.id = keeper->claim_file.id};
-    int code = tsm_post_receive(keeper->socket, &letter);
-    if (letter.fd_count == 0)
+    struct tsm_keeper_message message = {0}, reply = {.body.id = keeper->lock_file.id};
+    int code = tsm_keeper_receive(keeper->socket, &message);
+    if (message.fd_count == 0)
         return;
-    reply.body.code = code < 0 ? code : carry_out(keeper, &letter, &reply);
-    /* The letter's descriptors keep memory alive, so they go before the sender hears back. */
-    TSM_AUTO_CLOSE int sender = tsm_take_fd(&letter.fds[TSM_REPLY_FD]);
-    tsm_letter_close_fds(&letter);
-    tsm_post_send(sender, &reply);
-    /* Each new version of weights frees the old ones, however fast they come. */
-    if (letter.body.request == TSM_DEPOSIT)
-        drop_needless_wards(keeper);
+    reply.body.code = code < 0 ? code : handle_request(keeper, &message, &reply);
+    /* The request's descriptors keep memory alive, so close them before the sender hears back. */
+    TSM_AUTO_CLOSE int sender = tsm_take_fd(&message.fds[TSM_REPLY_FD]);
+    tsm_keeper_message_close_fds(&message);
+    tsm_keeper_send(sender, &reply);
+    /*
+     * Free the old versions of weights with each new one, so that fast publishing cannot pile them
+     * up.
+     */
+    if (message.body.request == TSM_KEEPER_STORE_FD)
+        drop_dead_entries(keeper);
 }
 
-/* Whether there were any left to lock. */
+/* Lock the next few pages of a pinned segment. Returns whether there were any left to lock. */
 static bool lock_some_pages(const struct keeper *keeper)
 {
-    struct ward *ward = keeper->wards;
-    while (ward && ward->locked_size == ward->pinned_size)
-        ward = ward->next;
-    if (!ward)
+    struct segment_entry *entry = keeper->entries;
+    while (entry && entry->locked_size == entry->pinned_size)
+        entry = entry->next;
+    if (!entry)
         return false;
-    uint64_t size = tsm_min(8 * TSM_MIB, ward->pinned_size - ward->locked_size);
-    mlock(ward->pinned + ward->locked_size, size);
-    ward->locked_size += size;
+    uint64_t size = tsm_min(8 * TSM_MIB, entry->pinned_size - entry->locked_size);
+    mlock(entry->pinned + entry->locked_size, size);
+    entry->locked_size += size;
     return true;
 }
 
@@ -172,37 +185,40 @@ static void answer_until(struct keeper *keeper, int64_t until)
     for (int64_t now; (now = tsm_now()) < until;) {
         int wait = lock_some_pages(keeper) ? 0 : (int)((until - now) / TSM_MILLISECOND) + 1;
         if (poll(&waiting, 1, wait) > 0)
-            answer_letter(keeper);
+            answer_request(keeper);
     }
 }
 
-/* Whether there is anything left to watch. */
-static bool sweep(struct keeper *keeper)
+/* Reap the namespace. Returns whether there is anything left to watch. */
+static bool reap(struct keeper *keeper)
 {
     struct tsm_reaping tally = {0};
     tsm_reap_namespace(keeper->ns, &tally);
-    drop_needless_wards(keeper);
-    return tally.mortal > 0 || keeper->wards;
+    drop_dead_entries(keeper);
+    return tally.to_watch > 0 || keeper->entries;
 }
 
-static void close_post(struct keeper *keeper)
+static void close_files(struct keeper *keeper)
 {
     tsm_close_fd(&keeper->socket);
-    tsm_post_remove(keeper->ns, keeper->claim);
-    tsm_close_fd(&keeper->claim);
+    tsm_keeper_files_remove(keeper->ns, keeper->lock);
+    tsm_close_fd(&keeper->lock);
 }
 
-static void keep(struct keeper *keeper)
+static void run_until_idle(struct keeper *keeper)
 {
-    tsm_file_describe(keeper->claim, &keeper->claim_file);
-    /* The starter is about to create something, so the first sweep decides nothing. */
-    sweep(keeper);
+    tsm_file_describe(keeper->lock, &keeper->lock_file);
+    /*
+     * The process that started us is about to create something, so stay even if there is nothing
+     * yet.
+     */
+    reap(keeper);
     int64_t from = tsm_now() + TSM_TICK_PERIOD / 4;
     do {
         answer_until(keeper, tsm_next_tick(from));
         from = tsm_now();
-    } while (sweep(keeper) && tsm_post_is_current(keeper->claim));
-    close_post(keeper);
+    } while (reap(keeper) && tsm_keeper_lock_exists(keeper->lock));
+    close_files(keeper);
 }
 
 static void raise_limit(int resource)
@@ -213,16 +229,19 @@ static void raise_limit(int resource)
     setrlimit(resource, &limit);
 }
 
-/* close_range() needs Linux 5.9, and `ulimit -n` may be a billion, so they are listed. */
+/*
+ * Close what the starter had open, by listing it: close_range() needs Linux 5.9, and a loop up to
+ * `ulimit -n` may take a billion calls.
+ */
 static void close_inherited_fds(void)
 {
-    close(TSM_POST_SOCKET_FD + 1); /* The listing needs one free. */
+    close(TSM_KEEPER_SOCKET_FD + 1); /* The listing needs a free descriptor. */
     DIR *folder = opendir("/proc/self/fd");
     if (!folder)
         return;
     for (const struct dirent *entry; (entry = readdir(folder));) {
         int fd = (int)strtol(entry->d_name, NULL, 10);
-        if (fd > TSM_POST_SOCKET_FD && fd != dirfd(folder))
+        if (fd > TSM_KEEPER_SOCKET_FD && fd != dirfd(folder))
             close(fd);
     }
     closedir(folder);
@@ -230,7 +249,7 @@ static void close_inherited_fds(void)
 
 int main(int argc, char **argv)
 {
-    struct keeper keeper = {.claim = TSM_POST_CLAIM_FD, .socket = TSM_POST_SOCKET_FD};
+    struct keeper keeper = {.lock = TSM_KEEPER_LOCK_FD, .socket = TSM_KEEPER_SOCKET_FD};
     struct stat status;
     if (argc != 2 || fstat(keeper.socket, &status) < 0 || !S_ISSOCK(status.st_mode) ||
         chdir("/") < 0) {
@@ -242,9 +261,12 @@ int main(int argc, char **argv)
     raise_limit(RLIMIT_MEMLOCK);
     keeper.ns = argv[1];
 
-    /* One more sweep after leaving finds whatever was created while we still seemed to be there. */
+    /*
+     * A process that created an object just before we gave up the lock started no keeper. So look
+     * once more afterwards, and take the lock again if there is something to watch.
+     */
     do
-        keep(&keeper);
-    while (sweep(&keeper) && tsm_post_open(keeper.ns, &keeper.claim, &keeper.socket) == 0);
+        run_until_idle(&keeper);
+    while (reap(&keeper) && tsm_keeper_files_open(keeper.ns, &keeper.lock, &keeper.socket) == 0);
     return 0;
 }

@@ -16,7 +16,7 @@
 
 enum { STACK_SIZE = 256 * 1024 };
 
-struct launch {
+struct keeper_launch {
     char path[PATH_MAX];
     char *arguments[3];
     posix_spawn_file_actions_t actions;
@@ -26,7 +26,7 @@ struct launch {
 
 static int spawn_keeper(void *argument)
 {
-    struct launch *launch = argument;
+    struct keeper_launch *launch = argument;
     pid_t keeper;
     launch->error = posix_spawn(&keeper, launch->path, &launch->actions, &launch->attributes,
                                 launch->arguments, (char *[]){NULL});
@@ -34,10 +34,11 @@ static int spawn_keeper(void *argument)
 }
 
 /*
- * A plain child would hold up the caller's wait() loop, and a double fork copies its page tables.
- * So a go-between that shares our memory, and raises no SIGCHLD, spawns the keeper and exits.
+ * A plain child would hold up a caller that waits for all its children, and a double fork would
+ * copy the caller's page tables. So an intermediate process that shares our memory, and raises no
+ * SIGCHLD, spawns the keeper and exits.
  */
-static int spawn_orphan(struct launch *launch)
+static int spawn_orphan(struct keeper_launch *launch)
 {
     char *stack = mmap(NULL, STACK_SIZE, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
@@ -46,23 +47,24 @@ static int spawn_orphan(struct launch *launch)
     sigset_t all, saved;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
-    pid_t between = clone(spawn_keeper, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
-    if (between < 0 && errno == EINVAL) /* qemu-user makes no child without that signal. */
-        between = clone(spawn_keeper, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK | SIGCHLD, launch);
-    int error = between < 0 ? errno : launch->error;
-    if (between > 0)
-        waitpid(between, NULL, __WALL);
+    pid_t intermediate = clone(spawn_keeper, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
+    if (intermediate < 0 && errno == EINVAL) /* qemu-user refuses a clone() without SIGCHLD. */
+        intermediate =
+            clone(spawn_keeper, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK | SIGCHLD, launch);
+    int error = intermediate < 0 ? errno : launch->error;
+    if (intermediate > 0)
+        waitpid(intermediate, NULL, __WALL);
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     munmap(stack, STACK_SIZE);
     return error;
 }
 
-static void prepare_launch(struct launch *launch, int claim, int socket)
+static void prepare_launch(struct keeper_launch *launch, int lock, int socket)
 {
     tsm_module_path("tenshm-keeper", launch->path);
     posix_spawn_file_actions_init(&launch->actions);
-    posix_spawn_file_actions_adddup2(&launch->actions, claim, TSM_POST_CLAIM_FD);
-    posix_spawn_file_actions_adddup2(&launch->actions, socket, TSM_POST_SOCKET_FD);
+    posix_spawn_file_actions_adddup2(&launch->actions, lock, TSM_KEEPER_LOCK_FD);
+    posix_spawn_file_actions_adddup2(&launch->actions, socket, TSM_KEEPER_SOCKET_FD);
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
         posix_spawn_file_actions_addopen(&launch->actions, fd, "/dev/null", O_RDWR, 0);
 
@@ -76,39 +78,39 @@ static void prepare_launch(struct launch *launch, int claim, int socket)
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 }
 
-/* The starter opens the post and hands it over, so the keeper can be written to at once. */
+/* We take the lock and bind the socket, and hand both over, so requests can be sent at once. */
 static int launch_keeper(const char *ns)
 {
-    TSM_AUTO_CLOSE int claim = -1, socket = -1;
-    int code = tsm_post_open(ns, &claim, &socket);
+    TSM_AUTO_CLOSE int lock = -1, socket = -1;
+    int code = tsm_keeper_files_open(ns, &lock, &socket);
     if (code < 0)
         return code == -EBUSY ? 0 : code;
 
-    /* Moved above the numbers that it could otherwise be overwritten at. */
-    TSM_AUTO_CLOSE int high_socket = fcntl(socket, F_DUPFD_CLOEXEC, TSM_POST_SOCKET_FD + 1);
-    struct launch launch = {.arguments = {"tenshm-keeper", (char *)ns, NULL}};
-    prepare_launch(&launch, claim, high_socket);
+    /* Move the socket to a high number, or the dup2() of the lock could overwrite it. */
+    TSM_AUTO_CLOSE int high_socket = fcntl(socket, F_DUPFD_CLOEXEC, TSM_KEEPER_SOCKET_FD + 1);
+    struct keeper_launch launch = {.arguments = {"tenshm-keeper", (char *)ns, NULL}};
+    prepare_launch(&launch, lock, high_socket);
     int error = high_socket < 0 ? EMFILE : spawn_orphan(&launch);
     posix_spawn_file_actions_destroy(&launch.actions);
     posix_spawnattr_destroy(&launch.attributes);
     if (error == 0)
         return 0;
-    tsm_close_fd(&socket); /* If descriptors have run out, removing needs one. */
-    tsm_post_remove(ns, claim);
+    tsm_close_fd(&socket); /* Close first, since removing the files needs a free descriptor. */
+    tsm_keeper_files_remove(ns, lock);
     errno = error;
     return tsm_fail_errno("cannot start %s", launch.path);
 }
 
 uint64_t tsm_keeper_identity(const char *ns)
 {
-    return tsm_claim_identity(TSM_KEEPER_ROLE, ns);
+    return tsm_singleton_lock_identity(TSM_KEEPER_PURPOSE, ns);
 }
 
 int tsm_keeper_ensure(const char *ns)
 {
     if (tsm_keeper_identity(ns) != 0)
         return 0;
-    /* A child forked now would keep the claim, and so hide the keeper's death. */
+    /* A child forked now would inherit the keeper's lock, and so hide the keeper's death. */
     tsm_fork_lock();
     int code = launch_keeper(ns);
     tsm_fork_unlock();

@@ -9,11 +9,12 @@
 #include "core/lifetime/singleton-lock.h"
 #include "core/util.h"
 
-#define SOCKET_ROLE "post"
+/* The socket is the file tenshm-post.UID.NAMESPACE; see singleton-lock.h. */
+#define SOCKET_PURPOSE "post"
 
 union control {
     struct cmsghdr alignment;
-    char bytes[CMSG_SPACE(sizeof(int) * TSM_LETTER_FDS)];
+    char bytes[CMSG_SPACE(sizeof(int) * TSM_KEEPER_MAX_FDS)];
 };
 
 static struct sockaddr_un address_of(const char *path)
@@ -43,35 +44,39 @@ static int remove_socket(void *unused, const char *path, const struct stat *stat
     return 0;
 }
 
-int tsm_post_open(const char *ns, int *claim, int *socket_fd)
+int tsm_keeper_files_open(const char *ns, int *lock, int *socket_fd)
 {
-    TSM_AUTO_CLOSE int claimed = tsm_claim_take(TSM_KEEPER_ROLE, ns);
-    TSM_TRY(claimed);
-    int bound = tsm_role_each(SOCKET_ROLE, ns, remove_socket, NULL); /* A dead keeper's. */
-    if (bound < 0 || (bound = tsm_role_make(SOCKET_ROLE, ns, bind_at, NULL)) < 0) {
-        tsm_claim_end(TSM_KEEPER_ROLE, ns, claimed);
+    TSM_AUTO_CLOSE int locked = tsm_singleton_lock_take(TSM_KEEPER_PURPOSE, ns);
+    TSM_TRY(locked);
+    /* Any socket that is there is a dead keeper's. */
+    int bound = tsm_singleton_file_each(SOCKET_PURPOSE, ns, remove_socket, NULL);
+    if (bound < 0 || (bound = tsm_singleton_file_make(SOCKET_PURPOSE, ns, bind_at, NULL)) < 0) {
+        tsm_singleton_lock_remove(TSM_KEEPER_PURPOSE, ns, locked);
         return bound;
     }
-    *claim = tsm_take_fd(&claimed);
+    *lock = tsm_take_fd(&locked);
     *socket_fd = bound;
     return 0;
 }
 
-bool tsm_post_is_current(int claim)
+bool tsm_keeper_lock_exists(int lock)
 {
     struct stat status;
-    return fstat(claim, &status) == 0 && status.st_nlink > 0;
+    return fstat(lock, &status) == 0 && status.st_nlink > 0;
 }
 
-void tsm_post_remove(const char *ns, int claim)
+void tsm_keeper_files_remove(const char *ns, int lock)
 {
-    if (!tsm_post_is_current(claim))
+    if (!tsm_keeper_lock_exists(lock))
         return;
-    tsm_role_each(SOCKET_ROLE, ns, remove_socket, NULL);
-    tsm_claim_end(TSM_KEEPER_ROLE, ns, claim);
+    tsm_singleton_file_each(SOCKET_PURPOSE, ns, remove_socket, NULL);
+    tsm_singleton_lock_remove(TSM_KEEPER_PURPOSE, ns, lock);
 }
 
-/* Letters carry descriptors. Looking again shows that no stranger had the name in between. */
+/*
+ * Requests carry descriptors, so they must never reach another user. Checking the file again after
+ * connecting shows that nobody else had the name in between.
+ */
 static int connect_to(void *sender, const char *path, const struct stat *before)
 {
     struct sockaddr_un address = address_of(path);
@@ -84,56 +89,56 @@ static int connect_to(void *sender, const char *path, const struct stat *before)
     return tsm_shm_is_ours(path, &after) && after.st_ino == before->st_ino ? code : -ENOENT;
 }
 
-int tsm_post_connect(const char *ns)
+int tsm_keeper_connect(const char *ns)
 {
     TSM_AUTO_CLOSE int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (sender < 0)
         return -errno;
-    int found = tsm_role_each(SOCKET_ROLE, ns, connect_to, &sender);
+    int found = tsm_singleton_file_each(SOCKET_PURPOSE, ns, connect_to, &sender);
     TSM_TRY(found);
     return found ? tsm_take_fd(&sender) : -ENOENT;
 }
 
-int tsm_post_send(int socket, const struct tsm_letter *letter)
+int tsm_keeper_send(int socket, const struct tsm_keeper_message *message)
 {
     union control control = {0};
-    struct iovec body = {(void *)&letter->body, sizeof(letter->body)};
-    struct msghdr message = {.msg_iov = &body, .msg_iovlen = 1};
-    if (letter->fd_count > 0) {
-        size_t size = sizeof(int) * letter->fd_count;
-        message.msg_control = control.bytes;
-        message.msg_controllen = CMSG_SPACE(size);
+    struct iovec body = {(void *)&message->body, sizeof(message->body)};
+    struct msghdr header = {.msg_iov = &body, .msg_iovlen = 1};
+    if (message->fd_count > 0) {
+        size_t size = sizeof(int) * message->fd_count;
+        header.msg_control = control.bytes;
+        header.msg_controllen = CMSG_SPACE(size);
         control.alignment = (struct cmsghdr){
             .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-        memcpy(control.bytes + CMSG_LEN(0), letter->fds, size);
+        memcpy(control.bytes + CMSG_LEN(0), message->fds, size);
     }
-    return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
+    return sendmsg(socket, &header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
 }
 
-int tsm_post_receive(int socket, struct tsm_letter *letter)
+int tsm_keeper_receive(int socket, struct tsm_keeper_message *message)
 {
     union control control;
-    struct iovec body = {&letter->body, sizeof(letter->body)};
-    struct msghdr message = {.msg_iov = &body,
-                             .msg_iovlen = 1,
-                             .msg_control = control.bytes,
-                             .msg_controllen = CMSG_LEN(sizeof(letter->fds))};
-    letter->fd_count = 0;
-    ssize_t size = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    struct iovec body = {&message->body, sizeof(message->body)};
+    struct msghdr header = {.msg_iov = &body,
+                            .msg_iovlen = 1,
+                            .msg_control = control.bytes,
+                            .msg_controllen = CMSG_LEN(sizeof(message->fds))};
+    message->fd_count = 0;
+    ssize_t size = recvmsg(socket, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (size < 0)
         return -errno;
-    const struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    const struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
     if (rights && rights->cmsg_type == SCM_RIGHTS) {
-        letter->fd_count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-        memcpy(letter->fds, CMSG_DATA(rights), sizeof(int) * letter->fd_count);
+        message->fd_count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        memcpy(message->fds, CMSG_DATA(rights), sizeof(int) * message->fd_count);
     }
-    if (message.msg_flags & MSG_CTRUNC)
+    if (header.msg_flags & MSG_CTRUNC)
         return -EMFILE;
-    return size == sizeof(letter->body) ? 0 : -EPIPE;
+    return size == sizeof(message->body) ? 0 : -EPIPE;
 }
 
-void tsm_letter_close_fds(struct tsm_letter *letter)
+void tsm_keeper_message_close_fds(struct tsm_keeper_message *message)
 {
-    while (letter->fd_count > 0)
-        tsm_close_fd(&letter->fds[--letter->fd_count]);
+    while (message->fd_count > 0)
+        tsm_close_fd(&message->fds[--message->fd_count]);
 }

@@ -1,7 +1,8 @@
 /*
- * How the keeper is found and spoken to. It owns a claim file and a datagram socket. Both are in
- * /dev/shm, so whoever shares the objects can reach it, from any network namespace. Each request
- * brings its own socket for the reply: the keeper has no connections, and waits for nobody.
+ * The keeper's files, and the messages that it exchanges. It owns a singleton lock and a datagram
+ * socket. Both are in /dev/shm, so whoever shares the objects can reach it, from any network
+ * namespace. Each request brings its own socket for the reply, so the keeper has no connections,
+ * and waits for nobody.
  */
 #pragma once
 
@@ -9,46 +10,54 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TSM_KEEPER_ROLE "keeper" /* See claim.h. */
+#define TSM_KEEPER_PURPOSE "keeper" /* See singleton-lock.h. */
 
-/* Where the keeper finds its claim and its socket when it starts. */
-enum { TSM_POST_CLAIM_FD = 3, TSM_POST_SOCKET_FD = 4 };
+/* The descriptors under which a new keeper finds its lock and its socket. */
+enum { TSM_KEEPER_LOCK_FD = 3, TSM_KEEPER_SOCKET_FD = 4 };
 
-enum tsm_request { TSM_TIDY = 1, TSM_DEPOSIT, TSM_WITHDRAW, TSM_PIN, TSM_IS_PINNED };
+enum tsm_keeper_request {
+    TSM_KEEPER_DROP_DEAD = 1,
+    TSM_KEEPER_STORE_FD,
+    TSM_KEEPER_FETCH_FD,
+    TSM_KEEPER_PIN,
+    TSM_KEEPER_IS_PINNED
+};
 
 /* The descriptors of a request. A reply has at most one: the memory. */
-enum { TSM_REPLY_FD, TSM_SEGMENT_FD, TSM_MEMORY_FD, TSM_LETTER_FDS };
+enum { TSM_REPLY_FD, TSM_SEGMENT_FD, TSM_MEMORY_FD, TSM_KEEPER_MAX_FDS };
 
-struct tsm_letter {
+struct tsm_keeper_message {
     struct {
         uint32_t request;
         int32_t code;    /* In a reply: 0 or a negative errno. */
         uint64_t id;     /* The segment's in a request, and the keeper's in a reply. */
-        uint64_t detail; /* In a reply to TSM_PIN: the keeper's memlock limit. */
+        uint64_t detail; /* In a reply to TSM_KEEPER_PIN: the keeper's memlock limit. */
     } body;
-    int fds[TSM_LETTER_FDS];
+    int fds[TSM_KEEPER_MAX_FDS];
     size_t fd_count;
 };
 
-/* Take the claim and bind the socket. -EBUSY, with no message, if a keeper has them. */
-int tsm_post_open(const char *ns, int *claim, int *socket);
+/* Take the lock and bind the socket. Returns -EBUSY, with no message, if a keeper has them. */
+int tsm_keeper_files_open(const char *ns, int *lock, int *socket);
 
-/* Whether the claim's file is still there. If it was deleted, another keeper may have started. */
-bool tsm_post_is_current(int claim);
+/* Whether the lock's file is still there. If it was deleted, another keeper may have started. */
+bool tsm_keeper_lock_exists(int lock);
 
-/* Remove the post's files. Its descriptors are still to be closed. */
-void tsm_post_remove(const char *ns, int claim);
-
-/* A socket that leads to the keeper and to no other user, or a negative errno. */
-int tsm_post_connect(const char *ns);
-
-/* Never waits. 0, or a negative errno with no message. */
-int tsm_post_send(int socket, const struct tsm_letter *letter);
+/* Remove the files of the lock and the socket. The caller still has to close their descriptors. */
+void tsm_keeper_files_remove(const char *ns, int lock);
 
 /*
- * Never waits. 0, -EPIPE if the sender left with no word, or another negative errno with no
- * message. The descriptors that arrived are the caller's to close, even on failure.
+ * Returns a socket connected to this user's keeper, never to another user's, or a negative errno.
  */
-int tsm_post_receive(int socket, struct tsm_letter *letter);
+int tsm_keeper_connect(const char *ns);
 
-void tsm_letter_close_fds(struct tsm_letter *letter);
+/* Never waits. Returns 0, or a negative errno with no error message. */
+int tsm_keeper_send(int socket, const struct tsm_keeper_message *message);
+
+/*
+ * Never waits. Returns 0, -EPIPE if the other end closed without sending, or another negative
+ * errno, with no error message. The caller closes the descriptors that arrived, even on failure.
+ */
+int tsm_keeper_receive(int socket, struct tsm_keeper_message *message);
+
+void tsm_keeper_message_close_fds(struct tsm_keeper_message *message);

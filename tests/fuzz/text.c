@@ -23,7 +23,7 @@ void fuzz_name(const char *bytes, size_t size)
     EXPECT(strcmp(name.text, bytes) == 0 && tsm_is_plain_text(name.path, strlen(name.path)));
     EXPECT(as_new < 0 || (strcmp(made.path, name.path) == 0 && !tsm_name_is_hidden(&made)));
     uint64_t id, part;
-    int hidden_kinds = tsm_name_is_anchor(&name, &id) + tsm_name_is_loan(&name, &id);
+    int hidden_kinds = tsm_name_is_lifetime_link(&name, &id) + tsm_name_is_loan(&name, &id);
     EXPECT(hidden_kinds == tsm_name_is_hidden(&name) && !tsm_name_is_part(&name, &id, &part));
 }
 

@@ -1,20 +1,28 @@
 /*
- * Everyone who wants an object built holds one empty segment, its room. The room's leader builds.
+ * Chooses which of the processes that want a dataset builds it, for tenshm_dataset_once().
  *
- * If the room's name cannot be had, as when another user has taken it, it gets a random ending.
- * There can then be several rooms for one object, but only one of them has a leader.
+ * Each of them holds an empty, hidden segment, the election segment, and the one that gets a lock
+ * on it is the builder. The kernel drops that lock if the builder dies, and another process then
+ * wins.
+ *
+ * If the election segment's name cannot be had, as when another user has taken it, the name gets a
+ * random ending. There can then be several election segments for one object, but still one builder.
  */
 #pragma once
 
 #include "core/segment/segment.h"
 
-/* Undo it with tsm_room_leave(), even on failure. */
-int tsm_room_enter(const struct tsm_name *wanted, struct tsm_segment *room);
+/* Open or create the election segment for `wanted`. Call tsm_election_leave(), even on failure. */
+int tsm_election_join(const struct tsm_name *wanted, struct tsm_segment *election);
 
-/* Become the one who builds, or fail with -EBUSY and no message. */
-int tsm_room_lead(const struct tsm_name *wanted, struct tsm_segment *room);
+/* Become the builder, or fail with -EBUSY and no message if another process is. */
+int tsm_election_try_win(const struct tsm_name *wanted, struct tsm_segment *election);
 
-/* Keep `built` alive for those who wait, as its builder may be through before they look again. */
-void tsm_room_offer(const struct tsm_segment *built, const struct tsm_segment *room);
+/*
+ * Keep `built` alive for the waiting processes, by a loan that the election segments carry.
+ * Otherwise the builder could close it before they next look for it.
+ */
+void tsm_election_lend_to_waiters(const struct tsm_segment *built,
+                                  const struct tsm_segment *election);
 
-void tsm_room_leave(struct tsm_segment *room);
+void tsm_election_leave(struct tsm_segment *election);

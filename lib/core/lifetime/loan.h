@@ -1,4 +1,8 @@
-/* A loan is one more link to an object, named after the carrier. reap.c ends those that lapse. */
+/*
+ * A loan keeps an object alive while a reference to it travels in another object, the carrier. It
+ * is one more hard link to the lent object, named after the carrier's lifetime link. reap.c removes
+ * the loans whose carrier has gone.
+ */
 #pragma once
 
 #include "core/segment/name.h"

@@ -10,7 +10,10 @@
 #include "core/util.h"
 #include "keeper/client.h"
 
-/* Of a failure to open an anchor. Running out of descriptors, say, proves nothing. */
+/*
+ * Whether this failure to open a lifetime link proves that its object is gone. EACCES does, as
+ * another user then has the name. Running out of descriptors, for example, does not.
+ */
 static bool proves_gone(int code)
 {
     return code == -ENOENT || code == -EACCES;
@@ -23,23 +26,23 @@ static uint64_t current_part(int fd)
     return header.current & TSM_PART_MASK;
 }
 
-/* A part is kept while it is the current one of an object that has its anchor. */
+/* A part is kept while its object has a lifetime link, and names this part as the current one. */
 static bool is_current_part(const struct tsm_name *name, uint64_t id, uint64_t part)
 {
-    struct tsm_name anchor;
+    struct tsm_name link;
     struct tsm_file file;
-    tsm_name_of_anchor(name, id, &anchor);
-    TSM_AUTO_CLOSE int fd = tsm_file_open(anchor.path, false, &file);
+    tsm_name_of_lifetime_link(name, id, &link);
+    TSM_AUTO_CLOSE int fd = tsm_file_open(link.path, false, &file);
     if (fd < 0)
         return !proves_gone(fd);
-    /* read() may tear the word, but the next value that stays put is a whole one. */
+    /* read() may tear the word while a publisher changes it, so read until two reads agree. */
     for (uint64_t seen = current_part(fd), again; seen != part; seen = again)
         if ((again = current_part(fd)) == seen)
             return false;
     return true;
 }
 
-/* Any link but the name and the anchors is a loan. */
+/* Any hard link other than the name and the lifetime links is a loan. */
 static bool is_lent(const struct tsm_name *name, const struct tsm_file *file)
 {
     return file->links > 1 && tsm_other_links(name, file) > 1;
@@ -51,14 +54,16 @@ bool tsm_is_kept(const struct tsm_name *name, const struct tsm_file *file)
     if (tsm_name_is_part(name, &id, &part))
         return is_current_part(name, id, part);
     if (tsm_name_is_loan(name, &id))
-        return true; /* Until a sweep finds its carrier gone. */
-    /* With only anchors left, it has lost its name, however that came about. */
-    if (tsm_name_is_anchor(name, NULL))
+        return true; /* Only reap_or_end_loan() removes a loan. */
+    /* An object that has only lifetime links left has lost its name, and is no longer kept. */
+    if (tsm_name_is_lifetime_link(name, NULL))
         return tsm_other_links(name, file) > 0;
     return !tsm_name_is_hidden(name) && (file->keep_bit || is_lent(name, file));
 }
 
-/* With the exclusive lock, nothing that was checked here can change. */
+/*
+ * The caller has the exclusive lock, so nothing that is checked here can change before the unlink.
+ */
 static int unlink_if_dead(const struct tsm_name *name, int fd, struct tsm_reaping *tally)
 {
     struct tsm_file file;
@@ -74,19 +79,22 @@ static int unlink_if_dead(const struct tsm_name *name, int fd, struct tsm_reapin
     return 0;
 }
 
-/* Reap one link. Gives the file's descriptor if it removed it, else a negative code. */
+/* Reap one hard link. Returns the file's descriptor if the link is gone, or a negative code. */
 static int reap_link(const struct tsm_name *name, struct tsm_file *file, struct tsm_reaping *tally)
 {
     TSM_AUTO_CLOSE int fd = tsm_file_open(name->path, false, file);
     TSM_TRY(fd);
-    /* Checked before locking too, so that a kept object's openers never meet the lock. */
+    /* Check before locking too, so that the lock never gets in the way of opening a kept object. */
     if (tsm_is_kept(name, file)) {
-        /* The holder of even a kept object may be killed between two steps with a part. */
-        tally->mortal += tsm_name_is_anchor(name, NULL) && tsm_is_held(fd);
+        /*
+         * The keeper must watch a kept object too while it is held: a publisher that is killed
+         * between two steps leaves a part behind.
+         */
+        tally->to_watch += tsm_name_is_lifetime_link(name, NULL) && tsm_is_held(fd);
         return -EEXIST;
     }
     if (!tsm_lock_exclusive(fd)) {
-        tally->mortal++;
+        tally->to_watch++;
         return -EEXIST;
     }
     int code = unlink_if_dead(name, fd, tally);
@@ -94,14 +102,15 @@ static int reap_link(const struct tsm_name *name, struct tsm_file *file, struct 
     return code < 0 ? code : tsm_take_fd(&fd);
 }
 
-static int reap_anchor(const struct tsm_name *sibling, uint64_t number, struct tsm_reaping *tally)
+static int reap_lifetime_link(const struct tsm_name *sibling, uint64_t number,
+                              struct tsm_reaping *tally)
 {
     struct tsm_name name;
     struct tsm_file file;
-    tsm_name_of_anchor(sibling, number, &name);
-    TSM_AUTO_CLOSE int anchor = reap_link(&name, &file, tally);
-    TSM_TRY(anchor);
-    tsm_name_of_part(sibling, number, current_part(anchor), &name);
+    tsm_name_of_lifetime_link(sibling, number, &name);
+    TSM_AUTO_CLOSE int link = reap_link(&name, &file, tally);
+    TSM_TRY(link);
+    tsm_name_of_part(sibling, number, current_part(link), &name);
     TSM_AUTO_CLOSE int part = reap_link(&name, &file, tally);
     return 0;
 }
@@ -111,8 +120,8 @@ int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally)
     struct tsm_reaping unwanted = {0};
     tally = tally ? tally : &unwanted;
     uint64_t number;
-    if (tsm_name_is_anchor(name, &number)) {
-        int code = reap_anchor(name, number, tally);
+    if (tsm_name_is_lifetime_link(name, &number)) {
+        int code = reap_lifetime_link(name, number, tally);
         return code == -ENOENT ? 0 : code;
     }
     struct tsm_file file;
@@ -120,31 +129,34 @@ int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally)
     if (fd < 0)
         return fd == -ENOENT ? 0 : fd;
     if (file.links > 1)
-        reap_anchor(name, tsm_anchors_of(name, &file).number, tally);
+        reap_lifetime_link(name, tsm_lifetime_links_of(name, &file).number, tally);
     return 0;
 }
 
-/* A carrier that is itself only lent does not count, so loans cannot keep each other alive. */
+/*
+ * Whether the loan's carrier is alive. A carrier that is itself only lent does not count, so that
+ * loans cannot keep each other alive in a cycle.
+ */
 static bool is_carried(const struct tsm_name *loan, uint64_t carrier)
 {
-    struct tsm_name anchor;
+    struct tsm_name link;
     struct tsm_file file;
-    tsm_name_of_anchor(loan, carrier, &anchor);
-    TSM_AUTO_CLOSE int fd = tsm_file_open(anchor.path, false, &file);
+    tsm_name_of_lifetime_link(loan, carrier, &link);
+    TSM_AUTO_CLOSE int fd = tsm_file_open(link.path, false, &file);
     if (fd < 0)
         return !proves_gone(fd);
     return tsm_is_held(fd) || (file.keep_bit && tsm_other_links(loan, &file) > 0);
 }
 
-static int sweep_one(void *context, const struct tsm_name *name)
+static int reap_or_end_loan(void *context, const struct tsm_name *name)
 {
     struct tsm_reaping *tally = context;
     uint64_t carrier;
-    /* What cannot be reaped must not stop the rest. */
+    /* Errors are ignored, so that one file that cannot be reaped does not stop the rest. */
     if (!tsm_name_is_loan(name, &carrier))
         tsm_reap(name, tally);
     else if (is_carried(name, carrier))
-        tally->mortal++;
+        tally->to_watch++;
     else if (unlink(name->path) == 0)
         tally->loans_ended = true;
     return 0;
@@ -153,9 +165,10 @@ static int sweep_one(void *context, const struct tsm_name *name)
 int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally)
 {
     do {
-        tally->mortal = 0;
+        tally->to_watch = 0;
         tally->loans_ended = false;
-        TSM_TRY(tsm_name_each(ns, sweep_one, tally));
+        TSM_TRY(tsm_name_each(ns, reap_or_end_loan, tally));
+        /* An object may have lived only on a loan that has just ended, so look again. */
     } while (tally->loans_ended);
     return 0;
 }
@@ -163,34 +176,36 @@ int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally)
 int tsm_collect(const char *ns, struct tsm_reaping *tally)
 {
     TSM_TRY(tsm_reap_namespace(ns, tally));
-    tsm_keeper_tidy(ns);
+    tsm_keeper_drop_dead(ns);
     return 0;
 }
 
-#define REMOVER "remover"
+#define REMOVER_PURPOSE "remover"
 
 /*
- * Any reader of a public dataset can put a read lock on the name byte. A read lock of our own
- * then keeps out those who write-lock it, and a claim the rest.
+ * Get the sole right to change the file's names, which is normally a write lock on its name byte.
+ * But any user who can read a public dataset can block that with a read lock. In that case we take
+ * a read lock too, which keeps out the removers that want the write lock, and a singleton lock,
+ * which keeps out those that do as we do.
  */
-static int try_lock_name(const struct tsm_name *name, int fd, int *claim)
+static int try_lock_name(const struct tsm_name *name, int fd, int *lock)
 {
     if (tsm_lock(fd, F_WRLCK, TSM_NAME_BYTE, 1))
         return 0;
     if (tsm_lock_probe(fd, TSM_NAME_BYTE) != F_RDLCK || !tsm_lock(fd, F_RDLCK, TSM_NAME_BYTE, 1))
         return -EBUSY;
-    *claim = tsm_claim_take(REMOVER, name->ns);
-    if (*claim >= 0)
+    *lock = tsm_singleton_lock_take(REMOVER_PURPOSE, name->ns);
+    if (*lock >= 0)
         return 0;
     tsm_unlock_all(fd);
-    return *claim;
+    return *lock;
 }
 
-static int lock_name(const struct tsm_name *name, int fd, int *claim)
+static int lock_name(const struct tsm_name *name, int fd, int *lock)
 {
     int code;
     int64_t started = tsm_now();
-    while ((code = try_lock_name(name, fd, claim)) == -EBUSY)
+    while ((code = try_lock_name(name, fd, lock)) == -EBUSY)
         if (tsm_back_off(started, started + 2 * TSM_SECOND) == -ETIMEDOUT)
             return tsm_fail(EBUSY, "a stopped process is removing '%s'; resume it, or kill it",
                             name->text);
@@ -207,22 +222,23 @@ static int move_name(const struct tsm_name *name, const struct tsm_file *file,
     return 0;
 }
 
-static int try_retire(const struct tsm_name *name, uint64_t id, const char *successor)
+static int try_remove_name(const struct tsm_name *name, uint64_t id, const char *successor)
 {
     struct tsm_file file;
     TSM_AUTO_CLOSE int fd = tsm_file_open(name->path, false, &file);
     TSM_TRY(fd);
     if (id != TSM_ANY_ID && file.id != id)
         return -ENOENT;
-    TSM_AUTO_CLOSE int claim = -1;
-    TSM_TRY(lock_name(name, fd, &claim));
+    TSM_AUTO_CLOSE int lock = -1;
+    TSM_TRY(lock_name(name, fd, &lock));
     int code = move_name(name, &file, successor);
-    if (claim >= 0)
-        tsm_claim_end(REMOVER, name->ns, claim);
+    if (lock >= 0)
+        tsm_singleton_lock_remove(REMOVER_PURPOSE, name->ns, lock);
     tsm_unlock_all(fd);
     TSM_TRY(code);
 
-    if (reap_anchor(name, tsm_anchors_of(name, &file).number, &(struct tsm_reaping){0}) == -EEXIST)
+    if (reap_lifetime_link(name, tsm_lifetime_links_of(name, &file).number,
+                           &(struct tsm_reaping){0}) == -EEXIST)
         tsm_keeper_ensure(name->ns);
     return 0;
 }
@@ -230,7 +246,7 @@ static int try_retire(const struct tsm_name *name, uint64_t id, const char *succ
 int tsm_remove_name(const struct tsm_name *name, uint64_t id, const char *successor)
 {
     int code;
-    while ((code = try_retire(name, id, successor)) == -EAGAIN)
+    while ((code = try_remove_name(name, id, successor)) == -EAGAIN)
         continue;
     return code;
 }

@@ -8,21 +8,22 @@
 #include "core/os/file-lock.h"
 #include "core/util.h"
 
-struct path {
+struct singleton_path {
     char text[112];
 };
 
-static struct path plain_path(const char *role, const char *ns)
+static struct singleton_path plain_path(const char *purpose, const char *ns)
 {
-    struct path path;
-    snprintf(path.text, sizeof(path.text), TSM_SHM_DIR "/tenshm-%.8s.%u.%.64s", role, geteuid(),
+    struct singleton_path path;
+    snprintf(path.text, sizeof(path.text), TSM_SHM_DIR "/tenshm-%.8s.%u.%.64s", purpose, geteuid(),
              ns);
     return path;
 }
 
-int tsm_role_each(const char *role, const char *ns, tsm_shm_visit_fn visit, void *context)
+int tsm_singleton_file_each(const char *purpose, const char *ns, tsm_shm_visit_fn visit,
+                            void *context)
 {
-    struct path plain = plain_path(role, ns);
+    struct singleton_path plain = plain_path(purpose, ns);
     struct stat status;
     int result = tsm_shm_is_ours(plain.text, &status) ? visit(context, plain.text, &status) : 0;
     if (result != 0)
@@ -32,16 +33,16 @@ int tsm_role_each(const char *role, const char *ns, tsm_shm_visit_fn visit, void
     return tsm_shm_each(prefix, visit, context);
 }
 
-bool tsm_role_is_likely(const char *role, const char *ns)
+bool tsm_singleton_plain_name_exists(const char *purpose, const char *ns)
 {
     struct stat status;
-    return lstat(plain_path(role, ns).text, &status) == 0;
+    return lstat(plain_path(purpose, ns).text, &status) == 0;
 }
 
-int tsm_role_make(const char *role, const char *ns, int (*make)(void *context, const char *path),
-                  void *context)
+int tsm_singleton_file_make(const char *purpose, const char *ns,
+                            int (*make)(void *context, const char *path), void *context)
 {
-    struct path path = plain_path(role, ns);
+    struct singleton_path path = plain_path(purpose, ns);
     size_t length = strlen(path.text);
     int result = make(context, path.text);
     if (result != -EEXIST)
@@ -56,22 +57,25 @@ int tsm_role_make(const char *role, const char *ns, int (*make)(void *context, c
                : result;
 }
 
-/* Gives the descriptor, -EBUSY, or -EEXIST if something else has the name. */
+/* Returns the locked descriptor, -EBUSY, or -EEXIST if something unusable has the name. */
 static int lock_file(void *unused, const char *path)
 {
     (void)unused;
     for (;;) {
         struct tsm_file file;
         TSM_AUTO_CLOSE int fd = tsm_file_open_or_create(path, &file);
-        if (tsm_is_obstacle(fd))
+        if (tsm_is_name_conflict(fd))
             return -EEXIST;
         TSM_TRY(fd);
         if (!tsm_lock_exclusive(fd))
             return -EBUSY;
-        /* Otherwise its last owner unlinked it between our open and our lock. */
+        /* Try again if the last owner unlinked the file between our open and our lock. */
         if (!tsm_file_is_at(&file, path))
             continue;
-        /* A size marks the file as used. A dead owner's is replaced, so each claim has a new id. */
+        /*
+         * A size of 1 marks the file as used. A used file is a dead owner's, and is replaced, so
+         * that each owner's file has a new id.
+         */
         if (file.size == 0 && tsm_check_file_size(1) == 0 && ftruncate(fd, 1) == 0)
             return tsm_take_fd(&fd);
         if (file.size == 0 || unlink(path) < 0)
@@ -79,8 +83,10 @@ static int lock_file(void *unused, const char *path)
     }
 }
 
-/* Remove a dead process's claim. -EBUSY for a live one that is not `mine`. */
-static int clear_rival(void *mine, const char *path, const struct stat *status)
+/*
+ * Remove a dead process's lock file. Returns -EBUSY if a live process has it, unless it is `mine`.
+ */
+static int remove_if_dead(void *mine, const char *path, const struct stat *status)
 {
     if (status->st_ino == ((const struct tsm_file *)mine)->inode)
         return 0;
@@ -93,20 +99,21 @@ static int clear_rival(void *mine, const char *path, const struct stat *status)
 }
 
 /*
- * Each candidate locks its file before it looks for the others', so no two can both see none. Each
- * that gives way looks once more afterwards, so the last of them to do so tries again.
+ * Each candidate locks its own file before it looks for the others', so two cannot both win. They
+ * can all give way, though. So each one that does checks again for an owner, and the last of them
+ * finds none and retries.
  */
-int tsm_claim_take(const char *role, const char *ns)
+int tsm_singleton_lock_take(const char *purpose, const char *ns)
 {
     for (;;) {
         struct tsm_file file;
-        TSM_AUTO_CLOSE int claim = tsm_role_make(role, ns, lock_file, NULL);
-        TSM_TRY(claim);
-        int code = tsm_file_describe(claim, &file);
-        if (code == 0 && (code = tsm_role_each(role, ns, clear_rival, &file)) == 0)
-            return tsm_take_fd(&claim);
-        tsm_claim_end(role, ns, claim);
-        if (code != -EBUSY || tsm_claim_identity(role, ns) != 0)
+        TSM_AUTO_CLOSE int lock = tsm_singleton_file_make(purpose, ns, lock_file, NULL);
+        TSM_TRY(lock);
+        int code = tsm_file_describe(lock, &file);
+        if (code == 0 && (code = tsm_singleton_file_each(purpose, ns, remove_if_dead, &file)) == 0)
+            return tsm_take_fd(&lock);
+        tsm_singleton_lock_remove(purpose, ns, lock);
+        if (code != -EBUSY || tsm_singleton_lock_identity(purpose, ns) != 0)
             return code;
     }
 }
@@ -116,15 +123,15 @@ static int unlink_if_same(void *wanted, const char *path, const struct stat *sta
     return status->st_ino == ((const struct stat *)wanted)->st_ino && unlink(path) == 0;
 }
 
-void tsm_claim_end(const char *role, const char *ns, int claim)
+void tsm_singleton_lock_remove(const char *purpose, const char *ns, int lock)
 {
     TSM_PRESERVE_ERROR;
     struct stat status;
-    if (fstat(claim, &status) == 0)
-        tsm_role_each(role, ns, unlink_if_same, &status);
+    if (fstat(lock, &status) == 0)
+        tsm_singleton_file_each(purpose, ns, unlink_if_same, &status);
 }
 
-static int note_if_held(void *identity, const char *path, const struct stat *status)
+static int identify_if_held(void *identity, const char *path, const struct stat *status)
 {
     (void)status;
     struct tsm_file file;
@@ -135,9 +142,9 @@ static int note_if_held(void *identity, const char *path, const struct stat *sta
     return 1;
 }
 
-uint64_t tsm_claim_identity(const char *role, const char *ns)
+uint64_t tsm_singleton_lock_identity(const char *purpose, const char *ns)
 {
     uint64_t identity = 0;
-    tsm_role_each(role, ns, note_if_held, &identity);
+    tsm_singleton_file_each(purpose, ns, identify_if_held, &identity);
     return identity;
 }

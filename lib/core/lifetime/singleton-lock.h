@@ -1,32 +1,42 @@
 /*
- * Roles that one process of a user and namespace has at a time, and files that go with them.
+ * Files of which each user and namespace has only one, such as the keeper's socket, and locks on
+ * such files, which make sure that only one process does a job.
  *
- * Such a file is /dev/shm/tenshm-ROLE.UID.NAMESPACE. Anyone can take that name first, so it may
- * also be that name with a random ending. What makes it the user's is its owner, never its name.
- * A role has up to eight letters. With four, every path fits a socket's address.
+ * The file's plain name is /dev/shm/tenshm-PURPOSE.UID.NAMESPACE. Any user can take that name
+ * first, so the file may also have a random ending. It counts as this user's by its owner, never by
+ * its name. A purpose has up to eight letters. With four, every path fits in a socket's address.
  */
 #pragma once
 
 #include "core/os/shm-file.h"
 
-/* Visit this user's files of a role. /dev/shm is listed only if the plain name does not end it. */
-int tsm_role_each(const char *role, const char *ns, tsm_shm_visit_fn visit, void *context);
-
-/* Whether anything has the plain name. If not, a file of the role is rare, and costly to find. */
-bool tsm_role_is_likely(const char *role, const char *ns);
-
-/* Call `make` with the plain name, and if it gives -EEXIST, with one that nobody can guess. */
-int tsm_role_make(const char *role, const char *ns, int (*make)(void *context, const char *path),
-                  void *context);
+/*
+ * Visit this user's files for a purpose. /dev/shm is listed only if visiting the plain name does
+ * not end the walk.
+ */
+int tsm_singleton_file_each(const char *purpose, const char *ns, tsm_shm_visit_fn visit,
+                            void *context);
 
 /*
- * A claim is an exclusive lock on a role's file, which goes when its owner dies. Gives the
- * descriptor, or -EBUSY with no message if another process has the role or is about to.
+ * Whether anything has the plain name. If not, a file for this purpose is unlikely to exist, and
+ * finding one means listing /dev/shm.
  */
-int tsm_claim_take(const char *role, const char *ns);
+bool tsm_singleton_plain_name_exists(const char *purpose, const char *ns);
 
-/* Remove the claim's file. Its descriptor is still to be closed. */
-void tsm_claim_end(const char *role, const char *ns, int claim);
+/*
+ * Call `make` with the plain name, and if that returns -EEXIST, with a name that nobody can guess.
+ */
+int tsm_singleton_file_make(const char *purpose, const char *ns,
+                            int (*make)(void *context, const char *path), void *context);
 
-/* Differs from one claim to the next; 0 if nobody has the role. */
-uint64_t tsm_claim_identity(const char *role, const char *ns);
+/*
+ * Take the exclusive lock for a purpose. The kernel drops it when its owner dies. Returns the
+ * descriptor, or -EBUSY with no message if another process has the lock or is about to.
+ */
+int tsm_singleton_lock_take(const char *purpose, const char *ns);
+
+/* Remove the lock's file. The caller still has to close `lock`. */
+void tsm_singleton_lock_remove(const char *purpose, const char *ns, int lock);
+
+/* A number that differs each time that the lock is taken, or 0 if nobody has it. */
+uint64_t tsm_singleton_lock_identity(const char *purpose, const char *ns);

@@ -1,13 +1,14 @@
 /*
- * The OFD locks on a segment's file, which the kernel drops when their owner dies.
+ * The open file description (OFD) locks on a segment's file, which the kernel drops when their
+ * owner dies.
  *
- *   byte 0      The hold: a read lock by each holder, through the descriptor that it maps and that
- *               its forked children share. It is never unlocked, only closed.
- *   byte 1      The name: a write lock by whoever unlinks or replaces a name of this file, so that
- *               "the name is still this file" stays true until it acts. But see try_lock_name().
- *   byte 1 + N  A write lock by the member whose ticket is N.
+ *   byte 0      The hold: each holder has a read lock, through the descriptor that it maps and that
+ *               its forked children share. So a holder drops it by closing, not by unlocking.
+ *   byte 1      The name: whoever unlinks or replaces a name of this file has a write lock, so that
+ *               the name cannot pass to another file before it acts. See also remove.c.
+ *   byte 1 + N  The member whose id is N has a write lock; see member.h.
  *
- * A write lock on bytes 0 and 1 proves that nobody holds the object, and keeps it so.
+ * A write lock on bytes 0 and 1 proves that nobody holds the object, and keeps new holders out.
  */
 #pragma once
 
@@ -29,13 +30,16 @@ static inline bool tsm_lock_exclusive(int fd)
     return tsm_lock(fd, F_WRLCK, TSM_HOLD_BYTE, 2);
 }
 
-/* For brief locks. Closing is not enough, as another thread may have forked meanwhile. */
+/*
+ * Release a short-lived lock. Closing is not enough, because another thread may have forked
+ * meanwhile, and the child's copy of the descriptor would keep the lock.
+ */
 static inline void tsm_unlock_all(int fd)
 {
     tsm_lock(fd, F_UNLCK, 0, 0);
 }
 
-/* The type of some other description's lock on a byte, or F_UNLCK. Doubt counts as a lock. */
+/* The type of another description's lock on a byte, or F_UNLCK. A failed probe reports a lock. */
 static inline short tsm_lock_probe(int fd, uint64_t byte)
 {
     struct flock range = {.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};

@@ -5,10 +5,13 @@
 
 unsigned tsm_fork_epoch = 1;
 
-/* Not a recursive mutex: that records a thread id, which the child of a fork does not have. */
+/*
+ * Nesting is counted by hand. A recursive mutex records its owner's thread id, which differs in the
+ * child of a fork, so the child could not unlock it.
+ */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local unsigned nesting;
-static struct tsm_clofork_fd *own_fds;
+static struct tsm_clofork_fd *clofork_fds;
 static _Thread_local struct tsm_clofork_fd *kept_by_child;
 
 void tsm_fork_lock(void)
@@ -26,10 +29,10 @@ void tsm_fork_unlock(void)
 void tsm_clofork_adopt(struct tsm_clofork_fd *own, int fd)
 {
     tsm_fork_lock();
-    *own = (struct tsm_clofork_fd){.open = true, .fd = fd, .next = own_fds};
-    if (own_fds)
-        own_fds->previous = own;
-    own_fds = own;
+    *own = (struct tsm_clofork_fd){.open = true, .fd = fd, .next = clofork_fds};
+    if (clofork_fds)
+        clofork_fds->previous = own;
+    clofork_fds = own;
     tsm_fork_unlock();
 }
 
@@ -39,7 +42,7 @@ void tsm_clofork_close(struct tsm_clofork_fd *own)
     if (own->open) {
         if (own != kept_by_child)
             close(own->fd);
-        *(own->previous ? &own->previous->next : &own_fds) = own->next;
+        *(own->previous ? &own->previous->next : &clofork_fds) = own->next;
         if (own->next)
             own->next->previous = own->previous;
         *own = (struct tsm_clofork_fd){0};
@@ -58,8 +61,8 @@ pid_t tsm_fork_keeping_fd(struct tsm_clofork_fd *own)
 static void enter_child(void)
 {
     tsm_fork_epoch++;
-    while (own_fds)
-        tsm_clofork_close(own_fds);
+    while (clofork_fds)
+        tsm_clofork_close(clofork_fds);
     tsm_fork_unlock();
 }
 

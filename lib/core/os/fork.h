@@ -5,19 +5,25 @@
 #include <sys/types.h>
 
 /*
- * Changes in the child of every fork(), and is never 0. A handle records it beside whatever belongs
- * to one process, such as a lane, and takes a new one when it differs.
+ * This number changes in the child of every fork(), and is never 0. A handle records it beside
+ * whatever belongs to one process, such as a ring's lane. If the two differ, the handle is in a
+ * forked child, and must get a lane of its own.
  */
 extern unsigned tsm_fork_epoch;
 
-/* A descriptor that forked children close. It must not move while open. All zeros is closed. */
+/*
+ * A close-on-fork descriptor, like POSIX's FD_CLOFORK, which Linux lacks. The struct must not move
+ * while it is open. A zeroed one is closed.
+ */
 struct tsm_clofork_fd {
     bool open;
     int fd;
     struct tsm_clofork_fd *previous, *next;
 };
 
-/* Keep other threads from forking. It nests, and also guards the library's few global lists. */
+/*
+ * Keep other threads from forking. The lock nests, and also guards the library's few global lists.
+ */
 void tsm_fork_lock(void);
 void tsm_fork_unlock(void);
 
@@ -27,7 +33,7 @@ void tsm_clofork_adopt(struct tsm_clofork_fd *own, int fd);
 void tsm_clofork_close(struct tsm_clofork_fd *own);
 
 /*
- * fork(), but this one child keeps `own`, as a plain descriptor. Never fork with the fork lock
- * held: another thread may be waiting for it inside fork(), with other libraries' locks in hand.
+ * fork(), but this one child keeps `own` open, as a plain descriptor. Never fork with the fork lock
+ * held: another thread may be waiting for it inside fork(), while it has other libraries' locks.
  */
 pid_t tsm_fork_keeping_fd(struct tsm_clofork_fd *own);

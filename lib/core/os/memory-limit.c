@@ -10,17 +10,20 @@
 #include "core/error.h"
 #include "core/util.h"
 
-#define UNLIMITED (UINT64_C(1) << 62) /* Version 1 has no "max", and writes about 2^63. */
+/* Larger numbers mean no limit, for which cgroup v1 writes about 2^63 and v2 writes "max". */
+#define UNLIMITED (UINT64_C(1) << 62)
 #define FIRST_CREDIT (4 * TSM_MIB)
 #define MOST_CREDIT (64 * TSM_MIB)
 
+/* Where a version of cgroups keeps its memory figures. */
 struct cgroup_version {
     const char *mount;
     const char *entry; /* What stands before the path in /proc/self/cgroup. */
     const char *limit, *usage, *swap_limit, *swap_usage;
     bool swap_counts_memory;
-    const char *caches[3];    /* Keys of memory.stat: what the kernel can drop. */
-    const char *kernel_usage; /* Where no key tells the kernel's caches from its other memory. */
+    const char *caches[3]; /* Keys of memory.stat: what the kernel can drop. */
+    /* A file of kernel memory, for a version whose memory.stat omits the kernel's caches. */
+    const char *kernel_usage;
 };
 
 static const struct cgroup_version versions[] = {
@@ -47,18 +50,18 @@ static const struct cgroup_version versions[] = {
 };
 
 /* The tightest bound found so far. */
-struct headroom {
+struct memory_bound {
     uint64_t bytes;
     uint64_t limit; /* The cgroup's, or 0 if the bound is the machine. */
     char cgroup[512];
 };
 
-/* A file's start, after a newline so that the first line is like the others. */
-struct text {
+/* The start of a file. A newline is put before it, so that every line follows one. */
+struct file_text {
     char bytes[4096];
 };
 
-static void read_text(const char *folder, const char *file, struct text *out)
+static void read_text(const char *folder, const char *file, struct file_text *out)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof(path), "%s/%s", folder, file);
@@ -68,7 +71,7 @@ static void read_text(const char *folder, const char *file, struct text *out)
     out->bytes[size > 0 ? size + 1 : 1] = '\0';
 }
 
-static uint64_t number_after(const struct text *text, const char *key, uint64_t otherwise)
+static uint64_t number_after(const struct file_text *text, const char *key, uint64_t otherwise)
 {
     const char *line = strstr(text->bytes, key);
     if (!line)
@@ -80,20 +83,23 @@ static uint64_t number_after(const struct text *text, const char *key, uint64_t 
 
 static uint64_t read_number(const char *folder, const char *file, uint64_t otherwise)
 {
-    struct text text;
+    struct file_text text;
     read_text(folder, file, &text);
     return number_after(&text, "\n", otherwise);
 }
 
-static uint64_t less(uint64_t amount, uint64_t taken)
+static uint64_t subtract_or_zero(uint64_t amount, uint64_t taken)
 {
     return amount - tsm_min(amount, taken);
 }
 
-/* A sandbox may not say, and then all of the usage could be. */
+/*
+ * The cgroup's caches, which the kernel can drop. Some sandboxes do not report them, and all of the
+ * usage then counts as cache.
+ */
 static uint64_t reclaimable(const struct cgroup_version *version, const char *folder)
 {
-    struct text stat;
+    struct file_text stat;
     read_text(folder, "memory.stat", &stat);
     if (!strstr(stat.bytes, version->caches[0]))
         return UNLIMITED;
@@ -104,31 +110,33 @@ static uint64_t reclaimable(const struct cgroup_version *version, const char *fo
 }
 
 static void bound_by_cgroup(const struct cgroup_version *version, const char *folder,
-                            uint64_t free_swap, struct headroom *room)
+                            uint64_t free_swap, struct memory_bound *bound)
 {
     uint64_t limit = read_number(folder, version->limit, UNLIMITED);
     if (limit == UNLIMITED)
         return;
-    uint64_t usage = read_number(folder, version->usage, 0), unused = less(limit, usage);
-    uint64_t swap = less(read_number(folder, version->swap_limit, UNLIMITED),
-                         read_number(folder, version->swap_usage, 0));
+    uint64_t usage = read_number(folder, version->usage, 0),
+             unused = subtract_or_zero(limit, usage);
+    uint64_t swap = subtract_or_zero(read_number(folder, version->swap_limit, UNLIMITED),
+                                     read_number(folder, version->swap_usage, 0));
     if (version->swap_counts_memory)
-        swap = less(swap, unused);
+        swap = subtract_or_zero(swap, unused);
     uint64_t bytes =
         unused + tsm_min(swap, free_swap) + tsm_min(usage, reclaimable(version, folder));
-    if (bytes >= room->bytes)
+    if (bytes >= bound->bytes)
         return;
-    *room = (struct headroom){bytes, limit};
-    snprintf(room->cgroup, sizeof(room->cgroup), "%.400s/%s", folder, version->limit);
+    *bound = (struct memory_bound){bytes, limit};
+    snprintf(bound->cgroup, sizeof(bound->cgroup), "%.400s/%s", folder, version->limit);
 }
 
 /*
- * This process's cgroup and each one above it. A container may be told its path on the host, and
- * have that cgroup at the top of the mount: the folders in between are then missing, and harmless.
+ * Apply the limits of this process's cgroup and of each one above it. A container may be told its
+ * path on the host, and yet have that cgroup at the top of the mount. The folders in between are
+ * then missing, and set no limit.
  */
-static void bound_by_cgroups(uint64_t free_swap, struct headroom *room)
+static void bound_by_cgroups(uint64_t free_swap, struct memory_bound *bound)
 {
-    struct text entries;
+    struct file_text entries;
     read_text("/proc/self", "cgroup", &entries);
     for (const struct cgroup_version *version = versions; version < versions + TSM_COUNT(versions);
          version++) {
@@ -136,7 +144,7 @@ static void bound_by_cgroups(uint64_t free_swap, struct headroom *room)
         if (!path)
             continue;
         path += strlen(version->entry);
-        if (strncmp(path, "/..", 3) == 0) /* It lies outside what this namespace shows. */
+        if (strncmp(path, "/..", 3) == 0) /* Our cgroup namespace hides that cgroup. */
             return;
         char folder[PATH_MAX];
         snprintf(folder, sizeof(folder), "%s%.*s", version->mount, (int)strcspn(path, "\n"), path);
@@ -144,65 +152,70 @@ static void bound_by_cgroups(uint64_t free_swap, struct headroom *room)
              end = strrchr(folder, '/')) {
             *end = '\0';
             if (end[-1] != '/')
-                bound_by_cgroup(version, folder, free_swap, room);
+                bound_by_cgroup(version, folder, free_swap, bound);
         }
         return;
     }
 }
 
-/* It gives way like the page cache and often fills half of the RAM, but MemAvailable omits it. */
+/*
+ * The size of ZFS's cache. It shrinks on demand like the page cache, and often fills half of the
+ * RAM, but MemAvailable leaves it out.
+ */
 static uint64_t zfs_cache(void)
 {
     static const char key[] = "\nsize ";
-    struct text stats;
+    struct file_text stats;
     read_text("/proc/spl/kstat/zfs", "arcstats", &stats);
     char *at = strstr(stats.bytes, key);
     if (!at)
         return 0;
-    (void)strtoull(at + strlen(key), &at, 10); /* The code of its type. */
+    (void)strtoull(at + strlen(key), &at, 10); /* Skip the column that gives the type. */
     return tsm_min(strtoull(at, NULL, 10), UNLIMITED);
 }
 
-/* Whatever cannot be read sets no bound. */
-static struct headroom measure(void)
+/* A file that cannot be read sets no bound. */
+static struct memory_bound measure_free_memory(void)
 {
-    struct text meminfo;
+    struct file_text meminfo;
     read_text("/proc", "meminfo", &meminfo);
     uint64_t free_swap = number_after(&meminfo, "\nSwapFree:", 0) * 1024;
-    struct headroom room = {number_after(&meminfo, "\nMemAvailable:", UNLIMITED / 1024) * 1024 +
-                            zfs_cache() + free_swap};
-    bound_by_cgroups(free_swap, &room);
-    return room;
+    struct memory_bound bound = {number_after(&meminfo, "\nMemAvailable:", UNLIMITED / 1024) *
+                                     1024 +
+                                 zfs_cache() + free_swap};
+    bound_by_cgroups(free_swap, &bound);
+    return bound;
 }
 
-static int fail_short(const char *name, uint64_t size, const struct headroom *room)
+static int fail_no_memory(const char *name, uint64_t size, const struct memory_bound *bound)
 {
-    if (!room->cgroup[0])
+    if (!bound->cgroup[0])
         return tsm_fail(ENOSPC,
                         "'%s' needs %" PRIu64 " bytes of memory, and the machine has %" PRIu64
                         " free; remove something (`tenshm ls`), or end other programs",
-                        name, size, room->bytes);
+                        name, size, bound->bytes);
     return tsm_fail(ENOSPC,
                     "'%s' needs %" PRIu64 " bytes of memory, and the limit of %" PRIu64
                     " in %s leaves %" PRIu64 "; remove something (`tenshm ls`), or raise the limit "
                     "(`docker run --memory`, a pod's limits.memory, Slurm's --mem)",
-                    name, size, room->limit, room->cgroup, room->bytes);
+                    name, size, bound->limit, bound->cgroup, bound->bytes);
 }
 
 /*
- * Measuring reads several files, so each measurement covers some of what is reserved after it, and
- * small reservations share its cost. Relaxed: a lost update only moves the next measurement.
+ * Measuring reads several files, so each measurement leaves a credit of bytes that later
+ * reservations may use without measuring again. Relaxed accesses suffice, because a lost update
+ * only moves the next measurement.
  */
 int tsm_memory_limit_check(const char *name, uint64_t size)
 {
     static _Atomic uint64_t credit = FIRST_CREDIT;
     uint64_t covered = atomic_load_explicit(&credit, memory_order_relaxed);
     if (size > covered) {
-        struct headroom room = measure();
-        if (size > room.bytes)
-            return fail_short(name, size, &room);
-        /* Half, as other processes reserve too. */
-        covered = size + tsm_min((room.bytes - size) / 2, MOST_CREDIT);
+        struct memory_bound bound = measure_free_memory();
+        if (size > bound.bytes)
+            return fail_no_memory(name, size, &bound);
+        /* Count on only half of what is left, since other processes reserve memory too. */
+        covered = size + tsm_min((bound.bytes - size) / 2, MOST_CREDIT);
     }
     atomic_store_explicit(&credit, covered - size, memory_order_relaxed);
     return 0;

@@ -1,10 +1,11 @@
 /*
- * /dev/shm may promise more than the machine or a cgroup has. Reserving it then gives no error: the
- * OOM killer answers. So what plainly cannot fit is refused beforehand.
+ * /dev/shm may be larger than the memory that the machine or a cgroup has. Reserving too much then
+ * returns no error, and the OOM killer ends a process instead. So the library refuses beforehand
+ * what plainly cannot fit.
  */
 #pragma once
 
 #include <stdint.h>
 
-/* 0, or -ENOSPC if `size` more bytes for the object `name` would not fit in memory and swap. */
+/* Returns -ENOSPC if `size` more bytes for the object `name` would not fit in memory and swap. */
 int tsm_memory_limit_check(const char *name, uint64_t size);

@@ -12,7 +12,7 @@ struct fd_path {
     char text[40];
 };
 
-/* Not /proc/self, whose descriptors are gone once the main thread has exited. */
+/* This avoids /proc/self, which lists no descriptors once the main thread has exited. */
 static struct fd_path path_of(int fd)
 {
     struct fd_path path;
@@ -41,7 +41,10 @@ int tsm_file_describe(int fd, struct tsm_file *out)
         return tsm_fail_errno("cannot look at a file in " TSM_SHM_DIR);
     if (!S_ISREG(status.stx_mode))
         return fail_not_a_file();
-    /* tmpfs counts inodes upwards. The rest tells apart the same number on another mount. */
+    /*
+     * tmpfs counts inodes upwards, so they are not reused. The device and the birth time tell apart
+     * the same inode number on another mount.
+     */
     uint64_t origin = status.stx_dev_minor;
     if (status.stx_mask & STATX_BTIME)
         origin += (uint64_t)status.stx_btime.tv_sec * 1000000000 + status.stx_btime.tv_nsec;
@@ -53,7 +56,7 @@ int tsm_file_describe(int fd, struct tsm_file *out)
         .links = status.stx_nlink,
         .owner = status.stx_uid,
         .keep_bit = status.stx_mode & TSM_KEEP_BIT,
-        .stray_bit = status.stx_mode & TSM_STRAY_BIT,
+        .random_link_bit = status.stx_mode & TSM_RANDOM_LINK_BIT,
         .foreign = status.stx_uid != geteuid(),
         .others_may_write = status.stx_mode & (S_IWGRP | S_IWOTH),
     };
@@ -75,7 +78,10 @@ static bool is_foreign(const char *path)
     return lstat(path, &status) == 0 && status.st_uid != geteuid();
 }
 
-/* These come of what is at the path: a link, a folder, a socket, a running program or a lease. */
+/*
+ * The errors tested here mean that a symbolic link, a folder, a socket, a running program or a
+ * leased file is at the path.
+ */
 static int fail_to_open(const char *path)
 {
     int code = errno;

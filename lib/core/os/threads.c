@@ -11,7 +11,7 @@
 enum { MAX_WIDTH = 32 };
 
 /* Relaxed accesses suffice: the counters guard no data, and joining orders everything else. */
-struct loop {
+struct parallel_loop {
     tsm_task_fn task;
     void *context;
     size_t count;
@@ -44,7 +44,7 @@ int tsm_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
 
 static void *take_tasks(void *argument)
 {
-    struct loop *loop = argument;
+    struct parallel_loop *loop = argument;
     unsigned thread = atomic_fetch_add_explicit(&loop->threads, 1, memory_order_relaxed);
     while (!atomic_load_explicit(&loop->failure, memory_order_relaxed)) {
         size_t index = atomic_fetch_add_explicit(&loop->next, 1, memory_order_relaxed);
@@ -60,10 +60,10 @@ static void *take_tasks(void *argument)
 
 int tsm_parallel(size_t count, unsigned width, tsm_task_fn task, void *context)
 {
-    struct loop loop = {.task = task, .context = context, .count = count};
+    struct parallel_loop loop = {.task = task, .context = context, .count = count};
     pthread_t helpers[MAX_WIDTH];
     size_t started = 0;
-    /* A thread that cannot be had only makes the loop slower. */
+    /* Failing to start a thread is no error, as it only makes the loop slower. */
     while (started + 1 < tsm_min(tsm_min(width, MAX_WIDTH), count) &&
            tsm_thread_start(&helpers[started], take_tasks, &loop) == 0)
         started++;

@@ -1,4 +1,4 @@
-/* Threads: one loop over all cores, and threads that never take a signal. */
+/* A parallel loop over all cores, and threads that never take a signal. */
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +7,7 @@
 /* The cores that this process may use, up to 32. */
 unsigned tsm_parallel_width(void);
 
-/* `thread` is below the loop's width, and is the same for no two calls at once. */
+/* `thread` is less than the loop's width, and no two calls that run at once have the same one. */
 typedef int (*tsm_task_fn)(void *context, size_t index, unsigned thread);
 
 /*

@@ -11,7 +11,7 @@
 #include "core/util.h"
 
 #define SLEEPERS 1U
-#define STEP 2U /* Changes an event's word, and not its flag. */
+#define STEP 2U /* Adding this changes an event's word, but not its flag. */
 
 static struct timespec to_timespec(int64_t time)
 {
@@ -53,7 +53,7 @@ int64_t tsm_next_tick(int64_t now)
 
 void tsm_signals_block(struct tsm_blocked_signals *signals)
 {
-    /* One that the processor raises while it is blocked kills, whatever its handler. */
+    /* These stay unblocked, because a fault whose signal is blocked kills, despite any handler. */
     static const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     if (signals->are_blocked)
         return;
@@ -73,7 +73,7 @@ void tsm_signals_unblock(struct tsm_blocked_signals *signals)
 
 int tsm_signals_deliver(struct tsm_blocked_signals *signals)
 {
-    /* Not libc's ppoll(), in which a thread can be cancelled. */
+    /* This is the raw system call, because a thread can be cancelled in libc's ppoll(). */
     bool was_handled = signals->are_blocked &&
                        syscall(SYS_ppoll, NULL, 0, &(struct timespec){0}, &signals->before,
                                (size_t)NSIG / 8) < 0 &&
@@ -97,14 +97,18 @@ void tsm_futex_wake(_Atomic uint32_t *word, int count, uint32_t bits)
 
 void tsm_event_notify(struct tsm_event *event)
 {
-    /* Pairs with the one in sleep_once(): we see the flag, or the sleeper sees our data. */
+    /*
+     * Pairs with the fence in sleep_once(): either we see the flag, or the sleeper sees our data.
+     */
     atomic_thread_fence(memory_order_seq_cst);
     if (!(atomic_load_explicit(&event->word, memory_order_relaxed) & SLEEPERS))
         return;
     uint32_t word = atomic_fetch_add_explicit(&event->word, STEP, memory_order_relaxed) + STEP;
     tsm_futex_wake(&event->word, INT_MAX, TSM_EVERYONE);
-    /* Cleared last, so that a waker killed on the way keeps no other from waking. It fails if
-     * someone has gone to sleep since. */
+    /*
+     * Clear the flag last, so that if we are killed on the way, the next notifier still wakes the
+     * sleepers. The exchange fails, and the flag stays, if someone has gone to sleep since.
+     */
     atomic_compare_exchange_strong_explicit(&event->word, &word, word & ~SLEEPERS,
                                             memory_order_relaxed, memory_order_relaxed);
 }
@@ -117,7 +121,8 @@ static int sleep_once(const struct tsm_wait *wait, int64_t until)
         seen = (old + STEP) | SLEEPERS;
     while (!atomic_compare_exchange_weak_explicit(word, &old, seen, memory_order_relaxed,
                                                   memory_order_relaxed));
-    atomic_thread_fence(memory_order_seq_cst); /* Pairs with the one in tsm_event_notify(). */
+    /* Pairs with the fence in tsm_event_notify(), so that no wake is lost. */
+    atomic_thread_fence(memory_order_seq_cst);
     return wait->ready(wait->context) ? 0 : tsm_futex_wait(word, seen, TSM_EVERYONE, until);
 }
 

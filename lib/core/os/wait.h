@@ -15,23 +15,29 @@
 /* CLOCK_MONOTONIC, in nanoseconds. */
 int64_t tsm_now(void);
 
-/* When a public call's timeout ends. Reads no clock for 0 or TENSHM_FOREVER. */
+/* The time at which a public call's timeout ends. It reads no clock for 0 or TENSHM_FOREVER. */
 int64_t tsm_deadline(double timeout);
 
 /* The reverse: the seconds left, as a public call takes them. */
 double tsm_timeout(int64_t deadline);
 
-/* The next multiple of TSM_TICK_PERIOD. Idle processes that wake together cost a third as much. */
+/*
+ * The next tick, which is a multiple of TSM_TICK_PERIOD. Waiting processes check on their peers at
+ * each tick. They all use the same moments, because idle processes that wake together cost a third
+ * as much.
+ */
 int64_t tsm_next_tick(int64_t now);
 
 /*
- * Something to sleep on, in shared memory; all zeros is ready for use. The low bit says that
- * someone may be asleep. It is a flag and not a count, so a killed sleeper costs one needless wake.
+ * Something to sleep on, in shared memory. A zeroed one is ready for use. The low bit says that
+ * someone may be asleep. It is a flag and not a count, so that a killed sleeper costs only one
+ * needless wake.
  */
 struct tsm_event {
     _Atomic uint32_t word;
 };
 
+/* The `bits` of a futex call that match every waiter. */
 #define TSM_EVERYONE UINT32_MAX
 
 /* Wake every sleeper. Call it after the store that makes their condition true. */
@@ -48,14 +54,16 @@ struct tsm_wait {
 #define TSM_TICK 1
 
 /*
- * Wait until ready(). A death wakes nobody, so at each tick this returns TSM_TICK, for the caller
- * to check on its peers and call again. Otherwise 0, -ETIMEDOUT or -EINTR, with no message set.
+ * Wait until ready(). A process that dies wakes nobody, so at each tick this returns TSM_TICK, for
+ * the caller to check on its peers and call again. Otherwise it returns 0, -ETIMEDOUT or -EINTR,
+ * with no message set.
  */
 int tsm_await(const struct tsm_wait *wait);
 
 /*
- * A handler that runs while a wait is awake would go unreported, and the wait would sleep on. So a
- * wait holds signals back while it yields or looks around. All zeros holds none.
+ * A wait must end with -EINTR when a signal handler runs, but only a sleeping system call reports
+ * that. So a wait blocks signals while it yields or checks on its peers, and delivers them just
+ * before it sleeps. A zeroed struct has blocked nothing.
  */
 struct tsm_blocked_signals {
     bool are_blocked;
@@ -64,19 +72,22 @@ struct tsm_blocked_signals {
 
 void tsm_signals_block(struct tsm_blocked_signals *signals);
 
-/* Let them in again, for a wait that is over. Suits TSM_CLEANUP. */
+/* Unblock the signals, for a wait that is over. It can be used with TSM_CLEANUP. */
 void tsm_signals_unblock(struct tsm_blocked_signals *signals);
 
-/* The same, just before a sleep: -EINTR if a handler ran for one. */
+/* Unblock the signals just before a sleep. Returns -EINTR if a handler ran. */
 int tsm_signals_deliver(struct tsm_blocked_signals *signals);
 
-/* Sleep while `*word` is `expected`, until a wake that shares a bit with `bits`. 0 or -EINTR. */
+/*
+ * Sleep while `*word` is `expected`, until the time `until` or a wake that shares a bit with
+ * `bits`. Returns 0 or -EINTR.
+ */
 int tsm_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint32_t bits, int64_t until);
 void tsm_futex_wake(_Atomic uint32_t *word, int count, uint32_t bits);
 
 /*
- * A pause between tries at something that has no futex, such as a name. It grows with the time
- * since `started`. 0, -ETIMEDOUT or -EINTR, with no message set.
+ * Sleep between tries at something that has no futex, such as a name that is yet to appear. The
+ * pause grows with the time since `started`. Returns 0, -ETIMEDOUT or -EINTR, with no message set.
  */
 int tsm_back_off(int64_t started, int64_t deadline);
 

@@ -1,4 +1,7 @@
-/* Who holds what. OFD locks name no process, but /proc shows the locks of each descriptor. */
+/*
+ * Finds which processes hold each object, for tenshm_observe(). OFD locks name no process, but
+ * /proc shows the locks of each descriptor.
+ */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -13,7 +16,7 @@ TSM_DEFINE_CLEANUP(DIR, closedir)
 struct target {
     dev_t device;
     ino_t inode;
-    size_t index; /* In the listing. */
+    size_t index; /* The object's position in the listing. */
     int last_holder;
 };
 
@@ -22,13 +25,13 @@ struct hold {
     int pid;
 };
 
-struct search {
+struct holder_search {
     struct target *targets; /* Sorted by inode. */
     size_t target_count;
     TSM_LIST(struct hold) holds;
 };
 
-static void release(struct search *search)
+static void free_search(struct holder_search *search)
 {
     free(search->targets);
     free(search->holds.items);
@@ -50,9 +53,9 @@ static bool carries_hold(int pid, const char *fd)
            strstr(text, " READ ");
 }
 
-static struct target *target_behind(const struct search *search, int folder, const char *fd)
+static struct target *target_behind(const struct holder_search *search, int folder, const char *fd)
 {
-    /* By its path first, as a stat of some other file could hang on a network. */
+    /* Check the path first, because a stat() of a file on a network could hang. */
     char start[sizeof(TSM_SHM_DIR)];
     struct stat status;
     if (readlinkat(folder, fd, start, sizeof(start)) != sizeof(start) ||
@@ -63,7 +66,7 @@ static struct target *target_behind(const struct search *search, int folder, con
     return target && target->device == status.st_dev ? target : NULL;
 }
 
-static int search_process(struct search *search, int pid)
+static int search_process(struct holder_search *search, int pid)
 {
     char path[32];
     snprintf(path, sizeof(path), "/proc/%d/fd", pid);
@@ -78,7 +81,8 @@ static int search_process(struct search *search, int pid)
     return 0;
 }
 
-static int find_holds(struct search *search, const struct tenshm_object *objects, size_t count)
+static int find_holds(struct holder_search *search, const struct tenshm_object *objects,
+                      size_t count)
 {
     search->targets = calloc(count + 1, sizeof(*search->targets));
     if (!search->targets)
@@ -96,7 +100,8 @@ static int find_holds(struct search *search, const struct tenshm_object *objects
     TSM_CLEANUP(closedir_pointer) DIR *processes = opendir("/proc");
     if (!processes)
         return tsm_fail_errno("cannot read /proc");
-    for (const struct dirent *entry; (entry = readdir(processes));) { /* In rising order. */
+    /* /proc lists pids in rising order, so each object's holders come out sorted. */
+    for (const struct dirent *entry; (entry = readdir(processes));) {
         int pid = (int)strtol(entry->d_name, NULL, 10);
         if (pid > 0)
             TSM_TRY(search_process(search, pid));
@@ -115,9 +120,9 @@ static uint64_t current_version(const struct tenshm_object *object)
     return header.current >> TSM_PART_BITS;
 }
 
-/* Give each observation its stretch of `pids`. */
-static void deal_holders(const struct search *search, struct tenshm_observation *observations,
-                         size_t count, int *pids)
+/* Fill in `pids`, grouped by object, and point each observation at its group. */
+static void group_holders(const struct holder_search *search,
+                          struct tenshm_observation *observations, size_t count, int *pids)
 {
     for (size_t i = 0; i < search->holds.count; i++)
         observations[search->holds.items[i].index].holder_count++;
@@ -136,7 +141,7 @@ static void deal_holders(const struct search *search, struct tenshm_observation 
 int tenshm_observe(struct tenshm_observation **out, size_t *count)
 {
     TSM_AUTO_FREE struct tenshm_object *objects = NULL;
-    TSM_CLEANUP(release) struct search search = {0};
+    TSM_CLEANUP(free_search) struct holder_search search = {0};
     size_t listed;
     TSM_TRY(tenshm_list(&objects, &listed));
     TSM_TRY(find_holds(&search, objects, listed));
@@ -147,7 +152,7 @@ int tenshm_observe(struct tenshm_observation **out, size_t *count)
         return tsm_fail_memory();
     for (size_t i = 0; i < listed; i++)
         observations[i] = (struct tenshm_observation){objects[i], current_version(&objects[i])};
-    deal_holders(&search, observations, listed, (int *)(observations + listed));
+    group_holders(&search, observations, listed, (int *)(observations + listed));
     *out = observations;
     *count = listed;
     return 0;

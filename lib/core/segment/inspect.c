@@ -1,4 +1,4 @@
-/* What works on an object of any kind, without opening it. */
+/* Describing and listing objects of any kind, without holding them. */
 #include <stdio.h>
 #include <string.h>
 
@@ -22,19 +22,19 @@ const char *tenshm_kind_name(enum tenshm_kind kind)
     return names[(size_t)kind < TSM_COUNT(names) ? kind : TENSHM_UNKNOWN];
 }
 
-static int fail_missing(const struct tsm_name *name)
+static int tsm_fail_missing(const struct tsm_name *name)
 {
     return tsm_fail(ENOENT, "no object '%s' in the namespace '%s' (see `tenshm ls`)",
                     tsm_name_local(name), name->ns);
 }
 
-static void add_current_part(const struct tsm_name *name, uint64_t anchor, uint64_t current,
+static void add_current_part(const struct tsm_name *name, uint64_t link_number, uint64_t current,
                              struct tenshm_object *object)
 {
     struct tsm_name part;
     struct tsm_file file;
     struct tsm_header header;
-    tsm_name_of_part(name, anchor, current & TSM_PART_MASK, &part);
+    tsm_name_of_part(name, link_number, current & TSM_PART_MASK, &part);
     TSM_AUTO_CLOSE int fd = tsm_file_open(part.path, false, &file);
     if (fd < 0)
         return;
@@ -49,10 +49,10 @@ static int inspect(const struct tsm_name *name, struct tenshm_object *out)
     struct tsm_header header;
     TSM_AUTO_CLOSE int fd = tsm_file_open_public(name, &file);
     if (fd < 0)
-        return fd == -ENOENT ? fail_missing(name) : fd;
+        return fd == -ENOENT ? tsm_fail_missing(name) : fd;
     bool held = tsm_is_held(fd);
     if (!held && !tsm_is_kept(name, &file))
-        return fail_missing(name);
+        return tsm_fail_missing(name);
     tsm_file_header(fd, &header);
     *out = (struct tenshm_object){
         .kind = header.kind <= TENSHM_SERVER ? header.kind : TENSHM_UNKNOWN,
@@ -65,7 +65,7 @@ static int inspect(const struct tsm_name *name, struct tenshm_object *out)
     snprintf(out->name, sizeof(out->name), "%s", name->text);
     snprintf(out->path, sizeof(out->path), "%s", name->path);
     if (header.current)
-        add_current_part(name, tsm_anchors_of(name, &file).number, header.current, out);
+        add_current_part(name, tsm_lifetime_links_of(name, &file).number, header.current, out);
     return 0;
 }
 
@@ -87,7 +87,8 @@ static int list_one(void *context, const struct tsm_name *name)
     if (tsm_name_is_hidden(name))
         return 0;
     int code = tenshm_inspect(name->text, &object);
-    if (code < 0) /* Only a shortage is an error. The rest are not this user's live objects. */
+    /* Only a shortage is an error. Any other failure means that this is no live object of ours. */
+    if (code < 0)
         return code == -EMFILE || code == -ENFILE || code == -ENOMEM ? code : 0;
     return TSM_APPEND(&listing->objects, object);
 }
@@ -121,10 +122,13 @@ int tenshm_remove(const char *name)
     TSM_TRY(tsm_name_parse(name, &parsed));
     int code = tsm_remove_name(&parsed, TSM_ANY_ID, NULL);
     if (code < 0)
-        return code == -ENOENT ? fail_missing(&parsed) : code;
-    /* A keeper that this misses lets go at its next round. */
-    if (tsm_role_is_likely(TSM_KEEPER_ROLE, parsed.ns))
-        tsm_keeper_tidy(parsed.ns);
+        return code == -ENOENT ? tsm_fail_missing(&parsed) : code;
+    /*
+     * Skip the costly search for a keeper with a random name. It frees the memory at its next
+     * round.
+     */
+    if (tsm_singleton_plain_name_exists(TSM_KEEPER_PURPOSE, parsed.ns))
+        tsm_keeper_drop_dead(parsed.ns);
     return 0;
 }
 

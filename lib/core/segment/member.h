@@ -1,23 +1,34 @@
 /*
- * Who is alive. A member of a segment has a ticket, a number that is never given out again, and
- * locks the byte of that number. The kernel drops the lock when the process dies, and not when it
- * stops. So a shared word that holds a ticket names its owner, with no table and no generations.
+ * Tells whether a process that takes part in a segment, a member, is alive.
+ *
+ * A member gets an id that is never given out again, and locks the file's byte for that id. The
+ * kernel drops the lock when the process dies, but not when it is stopped. So a shared word that
+ * holds a member id names its owner for good, with no table of processes and no generation counts.
  */
 #pragma once
 
 #include "core/segment/segment.h"
 
-/* Tickets count up from 1. Safe from any thread; a forked child has none of its parent's. */
-int tsm_member_join(struct tsm_segment *segment, struct tsm_header *header, uint64_t *ticket);
+/*
+ * Take the next member id; they count up from 1. Any thread may call it. A forked child has none of
+ * its parent's ids.
+ */
+int tsm_member_join(struct tsm_segment *segment, struct tsm_header *header, uint64_t *member_id);
 
-/* In a segment that gives out no tickets: take this one, or fail with -EBUSY and no message. */
-int tsm_member_take(struct tsm_segment *segment, uint64_t ticket);
+/*
+ * Take a fixed member id as an exclusive lock, or fail with -EBUSY and no message. This is only for
+ * segments that nobody joins with tsm_member_join().
+ */
+int tsm_member_take(struct tsm_segment *segment, uint64_t member_id);
 
-/* The same, but together with any others who share it. Nobody can take it meanwhile. */
-int tsm_member_share(struct tsm_segment *segment, uint64_t ticket);
+/* The same as a shared lock: others can share the id too, but nobody can take it meanwhile. */
+int tsm_member_share(struct tsm_segment *segment, uint64_t member_id);
 
-/* Look dead from now on. Only for a ticket that this process took. Closing leaves with them all. */
-void tsm_member_leave(struct tsm_segment *segment, uint64_t ticket);
+/*
+ * Give up an id that this process took, so that the member looks dead. Closing the segment gives up
+ * all of them.
+ */
+void tsm_member_leave(struct tsm_segment *segment, uint64_t member_id);
 
-/* One system call, whose cost grows with the members: about 14 us for 1,000. */
-bool tsm_member_is_alive(const struct tsm_segment *segment, uint64_t ticket);
+/* This makes one system call, whose cost grows with the members: about 14 us for 1,000. */
+bool tsm_member_is_alive(const struct tsm_segment *segment, uint64_t member_id);

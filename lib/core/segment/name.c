@@ -15,14 +15,14 @@
 #define PREFIX "tenshm."
 #define LOAN ".loan"
 #define HEX "0123456789abcdef"
-#define SPACE_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+#define NAMESPACE_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
 
 enum { ID_DIGITS = 16 };
 
-static int set_space(char ns[TSM_MAX_NAMESPACE + 1], const char *text, size_t length)
+static int set_namespace(char ns[TSM_MAX_NAMESPACE + 1], const char *text, size_t length)
 {
-    /* With a dot in it, two objects could come to the same file name. */
-    if (length == 0 || length > TSM_MAX_NAMESPACE || strspn(text, SPACE_CHARACTERS) < length)
+    /* Dots are refused, because two objects could otherwise get the same file name. */
+    if (length == 0 || length > TSM_MAX_NAMESPACE || strspn(text, NAMESPACE_CHARACTERS) < length)
         return tsm_fail(EINVAL,
                         "bad namespace: $TENSHM_NAMESPACE, or what stands before a ':' in a name, "
                         "must be 1 to %d letters, digits, '_' or '-'",
@@ -35,7 +35,7 @@ int tsm_default_namespace(char ns[TSM_MAX_NAMESPACE + 1])
 {
     const char *chosen = getenv("TENSHM_NAMESPACE");
     if (chosen && *chosen)
-        return set_space(ns, chosen, strlen(chosen));
+        return set_namespace(ns, chosen, strlen(chosen));
     snprintf(ns, TSM_MAX_NAMESPACE + 1, "%u", geteuid());
     return 0;
 }
@@ -48,12 +48,12 @@ static void set_local(struct tsm_name *name, const char *local)
     snprintf(name->path, sizeof(name->path), TSM_SHM_DIR "/" PREFIX "%s.%.183s", name->ns, local);
 }
 
-static int split_space(const char *text, struct tsm_name *name, const char **local)
+static int split_namespace(const char *text, struct tsm_name *name, const char **local)
 {
     const char *colon = strchr(text, ':');
     name->qualified = colon != NULL;
     *local = colon ? colon + 1 : text;
-    return colon ? set_space(name->ns, text, (size_t)(colon - text))
+    return colon ? set_namespace(name->ns, text, (size_t)(colon - text))
                  : tsm_default_namespace(name->ns);
 }
 
@@ -86,7 +86,7 @@ int tsm_name_new(const char *text, struct tsm_name *out)
         text = unique;
     }
     const char *local;
-    TSM_TRY(split_space(text, out, &local));
+    TSM_TRY(split_namespace(text, out, &local));
     TSM_TRY(check_local(local, strlen(local)));
     set_local(out, local);
     return 0;
@@ -97,7 +97,7 @@ static bool starts_with_id(const char *local)
     return local[0] == '.' && strspn(local + 1, HEX) == ID_DIGITS;
 }
 
-static bool is_anchor(const char *local)
+static bool is_lifetime_link(const char *local)
 {
     return starts_with_id(local) && local[1 + ID_DIGITS] == '\0';
 }
@@ -115,10 +115,10 @@ int tsm_name_parse(const char *text, struct tsm_name *out)
     if (!text)
         return tsm_fail(EINVAL, "no name was given");
     const char *local;
-    TSM_TRY(split_space(text, out, &local));
+    TSM_TRY(split_namespace(text, out, &local));
     const char *suffix = strchr(local, '@');
     bool server = suffix && strcmp(suffix, TSM_SERVER_SUFFIX) == 0;
-    if (!is_anchor(local) && !is_loan(local))
+    if (!is_lifetime_link(local) && !is_loan(local))
         TSM_TRY(check_local(local, server ? (size_t)(suffix - local) : strlen(local)));
     set_local(out, local);
     return 0;
@@ -135,15 +135,16 @@ void tsm_name_beside(const struct tsm_name *sibling, struct tsm_name *out, const
     set_local(out, local);
 }
 
-void tsm_name_of_anchor(const struct tsm_name *sibling, uint64_t anchor, struct tsm_name *out)
+void tsm_name_of_lifetime_link(const struct tsm_name *sibling, uint64_t link_number,
+                               struct tsm_name *out)
 {
-    tsm_name_beside(sibling, out, ".%016" PRIx64, anchor);
+    tsm_name_beside(sibling, out, ".%016" PRIx64, link_number);
 }
 
-void tsm_name_of_part(const struct tsm_name *sibling, uint64_t anchor, uint64_t part,
+void tsm_name_of_part(const struct tsm_name *sibling, uint64_t link_number, uint64_t part,
                       struct tsm_name *out)
 {
-    tsm_name_beside(sibling, out, ".%016" PRIx64 ".%" PRIu64, anchor, part);
+    tsm_name_beside(sibling, out, ".%016" PRIx64 ".%" PRIu64, link_number, part);
 }
 
 void tsm_name_of_loan(const struct tsm_name *sibling, uint64_t carrier, uint64_t ticket,
@@ -169,10 +170,10 @@ bool tsm_name_is_hidden(const struct tsm_name *name)
     return tsm_name_local(name)[0] == '.';
 }
 
-bool tsm_name_is_anchor(const struct tsm_name *name, uint64_t *number)
+bool tsm_name_is_lifetime_link(const struct tsm_name *name, uint64_t *number)
 {
     const char *local = tsm_name_local(name);
-    if (!is_anchor(local))
+    if (!is_lifetime_link(local))
         return false;
     if (number)
         *number = strtoull(local + 1, NULL, 16);
@@ -188,17 +189,17 @@ bool tsm_name_is_loan(const struct tsm_name *name, uint64_t *carrier)
     return true;
 }
 
-bool tsm_name_is_part(const struct tsm_name *name, uint64_t *anchor, uint64_t *part)
+bool tsm_name_is_part(const struct tsm_name *name, uint64_t *link_number, uint64_t *part)
 {
     const char *local = tsm_name_local(name);
     if (!starts_with_id(local) || local[1 + ID_DIGITS] != '.')
         return false;
-    *anchor = strtoull(local + 1, NULL, 16);
+    *link_number = strtoull(local + 1, NULL, 16);
     *part = strtoull(local + 2 + ID_DIGITS, NULL, 10);
     return true;
 }
 
-struct walk {
+struct name_walk {
     struct tsm_name name;
     size_t prefix_length;
     tsm_name_visit_fn visit;
@@ -208,22 +209,22 @@ struct walk {
 static int visit_path(void *context, const char *path, const struct stat *status)
 {
     (void)status;
-    struct walk *walk = context;
+    struct name_walk *walk = context;
     set_local(&walk->name, path + walk->prefix_length);
     return walk->visit(walk->context, &walk->name);
 }
 
 int tsm_name_each_like(const struct tsm_name *start, tsm_name_visit_fn visit, void *context)
 {
-    struct walk walk = {*start, strlen(start->path) - strlen(tsm_name_local(start)), visit,
-                        context};
+    struct name_walk walk = {*start, strlen(start->path) - strlen(tsm_name_local(start)), visit,
+                             context};
     return tsm_shm_each(start->path, visit_path, &walk);
 }
 
 int tsm_name_each(const char *ns, tsm_name_visit_fn visit, void *context)
 {
     struct tsm_name start = {0};
-    TSM_TRY(set_space(start.ns, ns, strlen(ns)));
+    TSM_TRY(set_namespace(start.ns, ns, strlen(ns)));
     set_local(&start, "");
     return tsm_name_each_like(&start, visit, context);
 }

@@ -1,4 +1,4 @@
-/* From an object's name to its file in /dev/shm. */
+/* Checks an object's name, and maps it to the file /dev/shm/tenshm.NAMESPACE.NAME. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,12 +10,14 @@
 
 /*
  * Names that start with a dot are hidden, and are the library's own:
- *   .A          an anchor: a second link to an object, which outlasts its name; see anchor.h
- *   .A.N        part N of that object, such as a version of weights
- *   .loan.A.N   one more link to an object that travels in that one; see tenshm_lend()
+ *
+ *   .L          a lifetime link, with the number L; see lifetime-link.h
+ *   .L.N        part N of that object: a file that belongs to it, such as a version of weights
+ *   .loan.L.N   a link to an object that travels in the object L; see loan.h
  *   .new.N      a link that is about to be renamed over another object
- *   .once.NAME  where the processes that want NAME built wait for it; see room.h
- * Each has another name to go to if another user has taken it, or is random from the start.
+ *   .once.NAME  the segment that elects the builder of NAME; see build-election.h
+ *
+ * Another user cannot block any of these by taking it first: each is random, or has a fallback.
  */
 struct tsm_name {
     char ns[TSM_MAX_NAMESPACE + 1];
@@ -32,16 +34,19 @@ int tsm_random(uint64_t *out);
 /* The name of a new object; NULL gives a unique one. */
 int tsm_name_new(const char *text, struct tsm_name *out);
 
-/* The name of an object to look up, which may be an anchor or a loan, or end in TSM_SERVER_SUFFIX.
+/*
+ * The name of an object to look up. Unlike a new name, it may be a lifetime link or a loan, or end
+ * in TSM_SERVER_SUFFIX.
  */
 int tsm_name_parse(const char *text, struct tsm_name *out);
 
-/* Any name, unchecked, in the namespace of `sibling`. */
+/* Format any name, unchecked, in the namespace of `sibling`. */
 void tsm_name_beside(const struct tsm_name *sibling, struct tsm_name *out, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-void tsm_name_of_anchor(const struct tsm_name *sibling, uint64_t anchor, struct tsm_name *out);
-void tsm_name_of_part(const struct tsm_name *sibling, uint64_t anchor, uint64_t part,
+void tsm_name_of_lifetime_link(const struct tsm_name *sibling, uint64_t link_number,
+                               struct tsm_name *out);
+void tsm_name_of_part(const struct tsm_name *sibling, uint64_t link_number, uint64_t part,
                       struct tsm_name *out);
 
 void tsm_name_of_loan(const struct tsm_name *sibling, uint64_t carrier, uint64_t ticket,
@@ -50,16 +55,18 @@ void tsm_name_of_loan(const struct tsm_name *sibling, uint64_t carrier, uint64_t
 /* The name without its namespace. */
 const char *tsm_name_local(const struct tsm_name *name);
 
-/* Whether the name may be that of another user's object. A namespace that is a number is that
- * uid's. */
+/*
+ * Whether the name may lead to an object of another user, `owner`. The name must give its
+ * namespace, and a namespace that is a number must be the owner's uid.
+ */
 bool tsm_name_admits_owner(const struct tsm_name *name, unsigned owner);
 
 bool tsm_name_is_hidden(const struct tsm_name *name);
-bool tsm_name_is_anchor(const struct tsm_name *name, uint64_t *number);
+bool tsm_name_is_lifetime_link(const struct tsm_name *name, uint64_t *number);
 bool tsm_name_is_loan(const struct tsm_name *name, uint64_t *carrier);
-bool tsm_name_is_part(const struct tsm_name *name, uint64_t *anchor, uint64_t *part);
+bool tsm_name_is_part(const struct tsm_name *name, uint64_t *link_number, uint64_t *part);
 
-/* Gives 0 to go on. Anything else ends the walk, and is its result. */
+/* Returns 0 to go on. Anything else ends the walk, and is its result. */
 typedef int (*tsm_name_visit_fn)(void *context, const struct tsm_name *name);
 
 /* Visit this user's files in a namespace, hidden ones too. */

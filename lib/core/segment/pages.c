@@ -16,7 +16,10 @@
 #define MADV_COLLAPSE 25 /* Linux 6.1 */
 #endif
 
-/* Large enough to spread the fixed cost of a collapse, and small enough to share among cores. */
+/*
+ * The unit of work. It is large enough to spread the fixed cost of MADV_COLLAPSE, and small enough
+ * to share a reservation among cores.
+ */
 #define CHUNK (32 * TSM_MIB)
 
 static uint64_t free_shm(const struct tsm_segment *segment)
@@ -36,7 +39,10 @@ static int fail_full(const struct tsm_segment *segment, uint64_t size)
                     segment->name.text, size, free_shm(segment));
 }
 
-/* Older kernels undo the whole call at every signal, so steps shrink to fit between a timer's. */
+/*
+ * Older kernels undo the whole fallocate() at any signal. So the step shrinks after each
+ * interruption, until it fits between the signals of a timer.
+ */
 static int allocate(const struct tsm_segment *segment, uint64_t offset, uint64_t size)
 {
     for (uint64_t done = 0, step = CHUNK; done < size;) {
@@ -53,19 +59,22 @@ static int allocate(const struct tsm_segment *segment, uint64_t offset, uint64_t
     return 0;
 }
 
-/* Addresses that are as far into a huge page as `offset` is, so that one entry can map 2 MiB. */
+/*
+ * Reserve addresses that start as far into a huge page as `offset` does, so that the kernel can map
+ * 2 MiB with one page table entry.
+ */
 static char *reserve_addresses(uint64_t offset, uint64_t size)
 {
     size = tsm_round_up(size, tsm_page_size());
-    char *room = mmap(NULL, size + TSM_HUGE_PAGE, PROT_NONE,
+    char *area = mmap(NULL, size + TSM_HUGE_PAGE, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED)
+    if (area == MAP_FAILED)
         return NULL;
-    uint64_t lead = (offset - (uintptr_t)room) % TSM_HUGE_PAGE;
+    uint64_t lead = (offset - (uintptr_t)area) % TSM_HUGE_PAGE;
     if (lead)
-        munmap(room, lead);
-    munmap(room + lead + size, TSM_HUGE_PAGE - lead);
-    return room + lead;
+        munmap(area, lead);
+    munmap(area + lead + size, TSM_HUGE_PAGE - lead);
+    return area + lead;
 }
 
 static int map_range(const struct tsm_segment *segment, uint64_t offset, uint64_t size,
@@ -103,7 +112,7 @@ int tsm_segment_map_private(const struct tsm_segment *segment, uint64_t size, vo
 int tsm_segment_map_over(const struct tsm_segment *segment, void *address, uint64_t size,
                          bool private)
 {
-    /* Mapped elsewhere first, because a MAP_FIXED that fails may leave a hole. */
+    /* Map it elsewhere first, because a MAP_FIXED that fails may leave a hole. */
     void *fresh;
     TSM_TRY(private ? tsm_segment_map_private(segment, size, &fresh)
                     : tsm_segment_map(segment, 0, size, false, &fresh));
@@ -122,8 +131,9 @@ struct huge_range {
 };
 
 /*
- * Seed each huge page with one small page, and let the kernel collapse it. That works even where
- * shmem_enabled is "never", and is several times faster than allocating small pages.
+ * Allocate one small page in each huge page, and let the kernel collapse the range into huge pages.
+ * That works even where shmem_enabled is "never", and is several times faster than allocating small
+ * pages.
  */
 static int collapse_chunk(void *context, size_t index, unsigned thread)
 {
@@ -137,7 +147,7 @@ static int collapse_chunk(void *context, size_t index, unsigned thread)
     return 0;
 }
 
-/* Best effort: whatever this leaves out gets small pages. */
+/* Errors are ignored, since whatever this leaves out gets small pages. */
 static void ask_for_huge_pages(const struct tsm_segment *segment, uint64_t offset, uint64_t end)
 {
     struct huge_range range = {.segment = segment, .offset = tsm_round_up(offset, TSM_HUGE_PAGE)};
@@ -170,7 +180,7 @@ int tsm_segment_reserve(const struct tsm_segment *segment, uint64_t offset, uint
     int code = try_reserve(segment, offset, size);
     if (code != -ENOSPC)
         return code;
-    /* What a run left a moment ago may be all that is in the way. */
+    /* Dead objects that the keeper has yet to reap may be taking the space. */
     tsm_collect(segment->name.ns, &(struct tsm_reaping){0});
     return try_reserve(segment, offset, size);
 }

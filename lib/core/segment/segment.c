@@ -12,7 +12,7 @@
 #include "keeper/client.h"
 
 /* A reaper's exclusive lock lasts microseconds, unless the reaper is stopped. */
-#define REAPER_PATIENCE TSM_SECOND
+#define REAPER_TIMEOUT TSM_SECOND
 
 static int fail_exists(const struct tsm_name *name)
 {
@@ -22,7 +22,10 @@ static int fail_exists(const struct tsm_name *name)
                     name->text, name->text);
 }
 
-/* Nobody holds it, so it is being reaped, or lives on a loan. */
+/*
+ * Whether nobody holds the object and it was not created to be kept. It is then being reaped, or
+ * lives only on a loan, so its name may soon be free.
+ */
 static bool is_abandoned(const struct tsm_name *name)
 {
     struct tsm_file file;
@@ -32,13 +35,13 @@ static bool is_abandoned(const struct tsm_name *name)
     return !file.keep_bit && tsm_lock_probe(fd, TSM_HOLD_BYTE) != F_RDLCK;
 }
 
-/* Clear a dead run's object out of the way. */
+/* Reap a dead object that has the name. Returns -EEXIST if a live one has it. */
 static int free_name(const struct tsm_name *name)
 {
     int code;
     int64_t started = tsm_now();
     while ((code = tsm_reap(name, NULL)) == -EEXIST) {
-        if (!is_abandoned(name) || tsm_back_off(started, started + REAPER_PATIENCE) == -ETIMEDOUT)
+        if (!is_abandoned(name) || tsm_back_off(started, started + REAPER_TIMEOUT) == -ETIMEDOUT)
             return fail_exists(name);
         tsm_reap_namespace(name->ns, &(struct tsm_reaping){0});
     }
@@ -50,13 +53,13 @@ int tsm_segment_create(struct tsm_segment *segment, const struct tsm_name *name,
     if (!(flags & TENSHM_REPLACE) && !tsm_name_is_hidden(name))
         TSM_TRY(free_name(name));
     TSM_AUTO_CLOSE int fd = tsm_open_above_stdio(TSM_SHM_DIR, O_TMPFILE | O_RDWR);
-    /* The hold comes before any name, so that the object is never seen unheld. */
+    /* Take the hold before the file has any name, so that no reaper ever sees it unheld. */
     if (fd < 0 || fchmod(fd, 0600) < 0 || !tsm_lock(fd, F_RDLCK, TSM_HOLD_BYTE, 1))
         return tsm_fail_errno("cannot create '%s' in " TSM_SHM_DIR, name->text);
     struct tsm_file file;
     TSM_TRY(tsm_file_describe(fd, &file));
     *segment = (struct tsm_segment){
-        .open = true, .fd = tsm_take_fd(&fd), .name = *name, .id = file.id, .anchor = file.id};
+        .open = true, .fd = tsm_take_fd(&fd), .name = *name, .id = file.id, .link_number = file.id};
     return 0;
 }
 
@@ -84,28 +87,28 @@ static int link_as(const struct tsm_segment *segment, const struct tsm_name *nam
         if (errno != EEXIST)
             return tsm_fail_errno("cannot create %s", name->path);
         int code = free_name(name);
-        if (code < 0) /* Whoever wants a hidden name has others to go to. */
-            return tsm_is_obstacle(code) && tsm_name_is_hidden(name) ? -EEXIST : code;
+        if (code < 0) /* For a hidden name, -EEXIST tells the caller to try its fallback. */
+            return tsm_is_name_conflict(code) && tsm_name_is_hidden(name) ? -EEXIST : code;
     }
     return 0;
 }
 
-/* link() never replaces, so a replacement goes by way of a second name and rename(). */
+/* link() cannot replace a file, so link under a temporary name and rename() that. */
 static int link_over(const struct tsm_segment *segment)
 {
-    struct tsm_name spare;
+    struct tsm_name temporary;
     uint64_t random;
     TSM_TRY(tsm_random(&random));
-    tsm_name_beside(&segment->name, &spare, ".new.%016" PRIx64, random);
-    TSM_TRY(link_as(segment, &spare));
+    tsm_name_beside(&segment->name, &temporary, ".new.%016" PRIx64, random);
+    TSM_TRY(link_as(segment, &temporary));
     tsm_fault_point("segment.replacing");
     int code;
     do {
-        code = tsm_remove_name(&segment->name, TSM_ANY_ID, spare.path);
+        code = tsm_remove_name(&segment->name, TSM_ANY_ID, temporary.path);
         if (code == -ENOENT)
             code = link_as(segment, &segment->name);
     } while (code == -EEXIST);
-    unlink(spare.path);
+    unlink(temporary.path);
     return code;
 }
 
@@ -117,40 +120,49 @@ static bool is_part(const struct tsm_name *name)
 
 int tsm_segment_publish(struct tsm_segment *segment, unsigned flags)
 {
-    bool mortal = !(flags & TENSHM_KEEP);
-    if (mortal)
+    bool needs_keeper = !(flags & TENSHM_KEEP);
+    if (needs_keeper)
         TSM_TRY(tsm_keeper_ensure(segment->name.ns));
     tsm_fault_point("segment.unnamed");
-    /* The mode comes first: a kept object that replaces another must not be lost to a kill. */
+    /*
+     * Set the mode before linking. Otherwise a kill in between could lose both a kept object and
+     * the one that it replaces.
+     */
     mode_t mode = (flags & TENSHM_PUBLIC ? 0644 : 0600) | (flags & TENSHM_KEEP ? TSM_KEEP_BIT : 0) |
-                  (segment->anchor != segment->id ? TSM_STRAY_BIT : 0);
+                  (segment->link_number != segment->id ? TSM_RANDOM_LINK_BIT : 0);
     if (fchmod(segment->fd, mode) < 0)
         return tsm_fail_errno("cannot set the mode of '%s'", segment->name.text);
     TSM_TRY(flags & TENSHM_REPLACE ? link_over(segment) : link_as(segment, &segment->name));
     segment->published = true;
     tsm_fault_point("segment.named");
-    /* Again, for a keeper that left just now: either it saw this name, or we see it gone. */
-    if (mortal)
+    /*
+     * A keeper may have been exiting just now. Either its last look saw this name, or we see that
+     * it has gone and start another.
+     */
+    if (needs_keeper)
         tsm_keeper_ensure(segment->name.ns);
     return 0;
 }
 
-int tsm_segment_anchor(struct tsm_segment *segment)
+int tsm_segment_add_lifetime_link(struct tsm_segment *segment)
 {
-    if (segment->anchored)
+    if (segment->has_lifetime_link)
         return 0;
-    TSM_TRY(tsm_anchor(&segment->name, segment->fd, &segment->anchor));
-    segment->anchored = true;
+    TSM_TRY(tsm_lifetime_link_ensure(&segment->name, segment->fd, &segment->link_number));
+    segment->has_lifetime_link = true;
     return tsm_keeper_ensure(segment->name.ns);
 }
 
-/* Gives a descriptor that holds the object, -ENOENT, or -EAGAIN if it is changing hands. */
+/*
+ * Returns a descriptor that holds the object, -ENOENT, or -EAGAIN if the object is being reaped or
+ * replaced.
+ */
 static int try_hold(const struct tsm_name *name, bool allow_foreign, struct tsm_file *file)
 {
     TSM_AUTO_CLOSE int fd =
         allow_foreign ? tsm_file_open_public(name, file) : tsm_file_open(name->path, false, file);
     TSM_TRY(fd);
-    /* A dead run's object must not come back to life because it is opened. */
+    /* Opening must not bring a dead object back to life. */
     if (!is_part(name) && !tsm_is_held(fd) && !tsm_is_kept(name, file))
         return file->foreign || tsm_reap(name, NULL) != -EEXIST ? -ENOENT : -EAGAIN;
     if (!tsm_lock(fd, F_RDLCK, TSM_HOLD_BYTE, 1))
@@ -166,7 +178,7 @@ static int hold(const struct tsm_name *name, enum tenshm_kind kind, int64_t dead
         int fd = try_hold(name, kind == TENSHM_DATASET && !is_part(name), file);
         if (fd != -ENOENT && fd != -EAGAIN)
             return fd;
-        int64_t grace = fd == -EAGAIN ? started + REAPER_PATIENCE : 0;
+        int64_t grace = fd == -EAGAIN ? started + REAPER_TIMEOUT : 0;
         int code = tsm_back_off(started, deadline > grace ? deadline : grace);
         if (code == -EINTR)
             return tsm_fail(EINTR, "interrupted while waiting for '%s'", name->text);
@@ -208,10 +220,10 @@ int tsm_segment_open(struct tsm_segment *segment, const struct tsm_name *name,
         .fd = tsm_take_fd(&fd),
         .name = *name,
         .id = file.id,
-        .anchor = file.stray_bit ? tsm_anchors_of(name, &file).number : file.id,
+        .link_number = file.random_link_bit ? tsm_lifetime_links_of(name, &file).number : file.id,
         .size = file.size,
         .published = true,
-        .anchored = file.links > 1,
+        .has_lifetime_link = file.links > 1,
         .foreign = file.foreign,
     };
     return 0;
@@ -222,15 +234,15 @@ void tsm_segment_close(struct tsm_segment *segment)
     if (!segment->open)
         return;
     TSM_PRESERVE_ERROR;
-    tsm_clofork_close(&segment->presence);
+    tsm_clofork_close(&segment->member_locks);
     close(segment->fd);
     tsm_fault_point("segment.closed");
     if (segment->published && !segment->foreign)
         tsm_reap(&segment->name, NULL);
-    if (segment->anchored && !segment->foreign) {
-        struct tsm_name anchor;
-        tsm_name_of_anchor(&segment->name, segment->anchor, &anchor);
-        tsm_reap(&anchor, NULL);
+    if (segment->has_lifetime_link && !segment->foreign) {
+        struct tsm_name link;
+        tsm_name_of_lifetime_link(&segment->name, segment->link_number, &link);
+        tsm_reap(&link, NULL);
     }
     *segment = (struct tsm_segment){0};
 }

@@ -1,9 +1,9 @@
 /*
- * A segment is the file behind an object. Its bytes also serve as OFD locks (see lock.h), so the
- * kernel knows who holds it and who takes part in it, whatever kills them.
+ * A segment is the file in /dev/shm behind an object. Its bytes also serve as locks (see
+ * file-lock.h), so the kernel knows who holds it and who takes part in it, however they die.
  *
  * Create:  tsm_segment_create(), reserve, map, fill in, tsm_segment_publish().
- * Attach:  tsm_segment_open(), check the sizes that it claims, map.
+ * Attach:  tsm_segment_open(), check the sizes that the contents state, map.
  * Leave:   unmap, tsm_segment_close(). A mapping holds the object too, so unmap first.
  */
 #pragma once
@@ -17,13 +17,15 @@
 
 #define TSM_MAGIC 0x01006d68736e6574 /* "tenshm\0\1": too large to be a safetensors length. */
 
-/* Starts every segment but a host dataset's, which is a safetensors file. */
+/* Every segment starts with this, except a host dataset's, which is a safetensors file. */
 struct tsm_header {
     uint64_t magic;
     uint32_t kind;
-    uint32_t layout;                 /* The kind's layout version. */
-    _Atomic uint64_t last_member_id; /* Each member takes the next. */
-    _Atomic uint64_t current;        /* With parts: a version above TSM_PART_BITS, and its part. */
+    uint32_t layout; /* The kind's layout version. */
+    /* Each member adds one. Weights number their parts with it. */
+    _Atomic uint64_t last_member_id;
+    /* Publishers of weights write it: the version, above TSM_PART_BITS, and its part's number. */
+    _Atomic uint64_t current;
     uint64_t device_bytes; /* GPU memory that belongs to it. Written once, by its creator. */
     uint64_t unused[3];
 };
@@ -32,18 +34,18 @@ _Static_assert(sizeof(struct tsm_header) == 64, "shared layout");
 #define TSM_PART_BITS 24
 #define TSM_PART_MASK (((uint64_t)1 << TSM_PART_BITS) - 1)
 
-/* A process's handle. It must not move in memory while it is open. All zeros is a closed one. */
+/* A process's handle. It must not move in memory while it is open. A zeroed one is closed. */
 struct tsm_segment {
     bool open;
-    int fd;                         /* Holds the object, and is inherited by forked children. */
-    struct tsm_clofork_fd presence; /* Carries this process's member locks; see member.h. */
+    int fd;                             /* Holds the object, and is inherited by forked children. */
+    struct tsm_clofork_fd member_locks; /* Carries this process's member locks; see member.h. */
     struct tsm_name name;
     uint64_t id;
-    uint64_t anchor; /* The number that its anchor has, or would have; see anchor.h. */
-    uint64_t size;   /* The file's size when it was opened. */
-    bool published;  /* It has, or had, its name. */
-    bool anchored;   /* It has, or had, an anchor. */
-    bool foreign;    /* Another user's, and so open for reading only. */
+    uint64_t link_number; /* The number that its lifetime link has, or would have. */
+    uint64_t size;        /* The file's size when it was opened. */
+    bool published;       /* It has, or had, its name. */
+    bool has_lifetime_link;
+    bool foreign; /* Another user's, and so open for reading only. */
 };
 
 /*
@@ -55,17 +57,20 @@ int tsm_segment_create(struct tsm_segment *segment, const struct tsm_name *name,
 /* Give the finished segment its name. */
 int tsm_segment_publish(struct tsm_segment *segment, unsigned flags);
 
-/* Give the segment an anchor. Its parts live for as long as that does. */
-int tsm_segment_anchor(struct tsm_segment *segment);
+/* Give the segment a lifetime link, which its parts need; see lifetime-link.h. */
+int tsm_segment_add_lifetime_link(struct tsm_segment *segment);
 
 /* Hold the object `name`, waiting up to `deadline` for it. Checks its owner, kind and layout. */
 int tsm_segment_open(struct tsm_segment *segment, const struct tsm_name *name,
                      enum tenshm_kind kind, uint32_t layout, int64_t deadline);
 
-/* Drop the hold, and remove the object if it was the last. */
+/* Drop the hold, and remove the object if that was the last hold and it is not kept. */
 void tsm_segment_close(struct tsm_segment *segment);
 
-/* Keep the memory, but no longer keep the object alive. Not for a handle that a child shares. */
+/*
+ * Keep the memory mapped, but no longer keep the object alive. Do not call it on a handle that a
+ * forked child shares, as the child would lose its hold too.
+ */
 void tsm_segment_drop_hold(const struct tsm_segment *segment);
 
 /* Whether the object would live on, under its name, without this handle. */
@@ -81,8 +86,10 @@ void tsm_segment_release(const struct tsm_segment *segment, uint64_t offset, uin
 int tsm_segment_map(const struct tsm_segment *segment, uint64_t offset, uint64_t size,
                     bool writable, void **out);
 
-/* Put the first `size` bytes, copy-on-write or read-only, in the place of a mapping. Threads that
- * are reading there never fault. */
+/*
+ * Map the first `size` bytes, copy-on-write or read-only, in the place of the mapping at `address`.
+ * The change is atomic, so threads that are reading there never fault.
+ */
 int tsm_segment_map_over(const struct tsm_segment *segment, void *address, uint64_t size,
                          bool private);
 

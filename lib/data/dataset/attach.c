@@ -6,7 +6,7 @@
 #include "core/os/wait.h"
 #include "data/dataset/dataset.h"
 
-void tsm_dataset_point_arrays(struct tenshm_dataset *dataset)
+void tsm_dataset_set_pointers(struct tenshm_dataset *dataset)
 {
     char *data = dataset->on_gpu ? dataset->vram.address : dataset->base + dataset->data_offset;
     for (size_t i = 0; i < dataset->layout.count; i++) {
@@ -69,14 +69,14 @@ int tsm_dataset_attach(const struct tsm_name *name, int64_t deadline, struct ten
     TSM_TRY(tsm_segment_open(segment, name, TENSHM_DATASET, TSM_DATASET_LAYOUT, deadline));
     TSM_TRY(read_header(dataset));
     dataset->writable = !segment->foreign && tsm_layout_note(&dataset->layout, TSM_WRITABLE_NOTE);
-    if (!dataset->writable && !segment->foreign && tsm_name_is_anchor(name, NULL)) {
+    if (!dataset->writable && !segment->foreign && tsm_name_is_lifetime_link(name, NULL)) {
         TSM_TRY(tsm_dataset_join_writers(dataset));
         dataset->writable = true;
     }
     if (dataset->writable && dataset->base &&
         mprotect(dataset->base, segment->size, PROT_READ | PROT_WRITE) < 0)
         return tsm_fail_errno("cannot map '%s' for writing", name->text);
-    tsm_dataset_point_arrays(dataset);
+    tsm_dataset_set_pointers(dataset);
     *out = TSM_TAKE(dataset);
     return 0;
 }
@@ -86,7 +86,7 @@ int tsm_dataset_map(struct tenshm_dataset *dataset)
     if (!dataset->on_gpu || dataset->vram.address)
         return 0;
     TSM_TRY(tsm_vram_map(&dataset->vram, &dataset->segment, dataset->writable));
-    tsm_dataset_point_arrays(dataset);
+    tsm_dataset_set_pointers(dataset);
     return 0;
 }
 
@@ -139,11 +139,12 @@ int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *n
         return tsm_segment_damaged(&next->segment);
     TSM_TRY(dataset->on_gpu ? tsm_vram_replace(&dataset->vram, &next->vram, &next->segment, pending)
                             : replace_host_mappings(dataset, next, pending));
-    struct tsm_segment old = dataset->segment; /* It has no members, and so can move. */
+    /* A dataset's segment can move unless it has member locks, and a version never has any. */
+    struct tsm_segment old = dataset->segment;
     dataset->segment = next->segment;
     next->segment = old;
-    tsm_layout_free(&dataset->revision);
-    dataset->revision = next->layout;
+    tsm_layout_free(&dataset->later_layout);
+    dataset->later_layout = next->layout;
     next->layout = (struct tsm_layout){0};
     return 0;
 }
@@ -160,7 +161,7 @@ void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_gp
         munmap(dataset->private_base, dataset->segment.size);
     tsm_segment_close(&dataset->segment);
     tsm_layout_free(&dataset->layout);
-    tsm_layout_free(&dataset->revision);
+    tsm_layout_free(&dataset->later_layout);
     free(dataset);
 }
 

@@ -1,4 +1,4 @@
-/* Reading an open dataset. */
+/* Reading an open dataset: its arrays, its metadata, and private views of it. */
 #include "data/dataset/dataset.h"
 
 #include <stdio.h>
@@ -56,7 +56,7 @@ const struct tenshm_array *tenshm_dataset_array(const struct tenshm_dataset *dat
 
 static const struct tsm_layout *latest_layout(const struct tenshm_dataset *dataset)
 {
-    return dataset->revision.notes ? &dataset->revision : &dataset->layout;
+    return dataset->later_layout.notes ? &dataset->later_layout : &dataset->layout;
 }
 
 const struct tenshm_note *tenshm_dataset_metadata(const struct tenshm_dataset *dataset,
@@ -71,7 +71,7 @@ const char *tenshm_dataset_note(const struct tenshm_dataset *dataset, const char
     return tsm_layout_note(latest_layout(dataset), key);
 }
 
-/* Until a draft is published, the view is shared. */
+/* Until a draft is published, the view is a shared mapping, so that writes to it fill the draft. */
 static int map_private(struct tenshm_dataset *dataset)
 {
     const struct tsm_segment *segment = &dataset->segment;

@@ -1,4 +1,9 @@
-/* A dataset's handle, and what weights and the server need of it beyond the public calls. */
+/*
+ * A dataset's handle, and what weights and the server need of it beyond the public calls.
+ *
+ * A dataset on the host is a safetensors file in /dev/shm. For one on a GPU, that file has only the
+ * description, and the arrays are in device memory (see vram.h).
+ */
 #pragma once
 
 #include "core/segment/segment.h"
@@ -27,10 +32,11 @@ _Static_assert(sizeof(struct tsm_device_dataset) == 88, "shared layout");
 struct tenshm_dataset {
     struct tsm_segment segment;
     struct tsm_layout layout;
-    struct tsm_layout revision; /* The metadata of a later version of weights, if there is one. */
+    /* For weights: the layout of a later version, if any, of which only the metadata is used. */
+    struct tsm_layout later_layout;
     unsigned flags;
-    bool writable;   /* As it is mapped here. */
-    bool has_blanks; /* It was declared with arrays for the caller to fill. */
+    bool writable;            /* Whether this handle's mapping is writable. */
+    bool has_unfilled_arrays; /* It was declared with arrays for the caller to fill. */
     struct tsm_name draft_name;
 
     bool on_gpu;
@@ -49,46 +55,51 @@ struct tenshm_dataset {
 TSM_DEFINE_CLEANUP(struct tenshm_dataset, tenshm_dataset_close)
 #define TSM_AUTO_DATASET TSM_CLEANUP(tenshm_dataset_close_pointer)
 
-struct tsm_draft {
+/* What a new dataset is to contain. */
+struct tsm_dataset_spec {
     const struct tsm_name *name;
     const struct tenshm_array *arrays;
     size_t count;
     struct tenshm_dataset_options options;
-    bool is_version;      /* Of weights: leave room for the metadata to grow. */
+    bool is_version;      /* It is a version of weights, whose metadata may grow. */
     uint64_t data_offset; /* On the host, where the data must start; 0 lets it be chosen. */
 };
 
 /* `options` may be NULL. The name is left to the caller. */
-static inline struct tsm_draft tsm_draft_of(const struct tenshm_array *arrays, size_t count,
-                                            const struct tenshm_dataset_options *options)
+static inline struct tsm_dataset_spec
+tsm_dataset_spec_of(const struct tenshm_array *arrays, size_t count,
+                    const struct tenshm_dataset_options *options)
 {
-    struct tsm_draft draft = {.arrays = arrays, .count = count};
+    struct tsm_dataset_spec spec = {.arrays = arrays, .count = count};
     if (options)
-        draft.options = *options;
-    return draft;
+        spec.options = *options;
+    return spec;
 }
 
-int tsm_dataset_declare(const struct tsm_draft *draft, struct tenshm_dataset **out);
+/* Lay out and allocate a draft, and copy in the arrays that have data. */
+int tsm_dataset_declare(const struct tsm_dataset_spec *spec, struct tenshm_dataset **out);
 
 /* Keep a draft that was opened by its name from being published until it is closed here. */
 int tsm_dataset_join_writers(struct tenshm_dataset *dataset);
 
 int tsm_dataset_check_unpublished(const struct tenshm_dataset *dataset);
 
-/* Copy in those of `sources`, which match the dataset's arrays, that have data. Zero the rest. */
+/* Copy in those of `sources` that have data, and zero the rest. They match the dataset's arrays. */
 int tsm_dataset_copy_in(struct tenshm_dataset *dataset, const struct tenshm_array *sources,
                         void *stream);
 
-/* Open, leaving memory on a GPU unmapped. */
+/* Open a dataset, but leave its memory unmapped if that is on a GPU, so that CUDA is not loaded. */
 int tsm_dataset_attach(const struct tsm_name *name, int64_t deadline, struct tenshm_dataset **out);
 
 /* Map memory on a GPU, if that has not been done. */
 int tsm_dataset_map(struct tenshm_dataset *dataset);
 
 /* Set the arrays' pointers from the mapping. */
-void tsm_dataset_point_arrays(struct tenshm_dataset *dataset);
+void tsm_dataset_set_pointers(struct tenshm_dataset *dataset);
 
-/* Show `next`, which has the same arrays, at the addresses of `dataset`. Close `next` afterwards.
+/*
+ * Map `next`, a version with the same arrays, at the addresses of `dataset`, once `pending` has
+ * finished. `next` is left with the old version, for the caller to close.
  */
 int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *next,
                         const struct tsm_gpu_work *pending);
@@ -96,7 +107,10 @@ int tsm_dataset_advance(struct tenshm_dataset *dataset, struct tenshm_dataset *n
 /* tenshm_dataset_close(), for a caller that knows what may still be using the dataset on a GPU. */
 void tsm_dataset_close_after(struct tenshm_dataset *dataset, const struct tsm_gpu_work *pending);
 
-/* The address at which `device` reads `data`, a pointer into the dataset. Registers on demand. */
+/*
+ * Find the address at which `device` reads `data`, a pointer into the dataset. A host dataset is
+ * registered with CUDA on first use.
+ */
 int tsm_dataset_address_on(struct tenshm_dataset *dataset, int device, const void *data,
                            const void **out);
 

@@ -1,4 +1,4 @@
-/* Making a dataset: laying it out, giving it memory, and publishing it. */
+/* Creating a dataset as a draft: laying it out, and giving it memory on the host or a GPU. */
 #include <inttypes.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,13 +11,17 @@
 #include "data/dataset/dataset.h"
 
 enum {
-    DEVICE_ALIGNMENT = 256,    /* As cudaMalloc() gives. */
-    METADATA_ROOM = 16 * 1024, /* How much the metadata of host weights may grow. */
+    DEVICE_ALIGNMENT = 256,      /* As cudaMalloc() gives. */
+    METADATA_GROWTH = 16 * 1024, /* How much the metadata of host weights may grow. */
 };
 
-/* A ticket, as in member.h. Those who have opened a draft share it, and its publisher takes it. */
+/*
+ * A member id, used as a lock; see member.h. Each process that has opened the draft shares it, and
+ * the publisher takes it exclusively.
+ */
 enum { WRITERS = 1 };
-#define WRITER_PATIENCE TSM_SECOND /* For a writer that is about to close or exit. */
+/* How long a publisher waits for a writer that may be about to close or exit. */
+#define WRITER_TIMEOUT TSM_SECOND
 
 static int check_options(const struct tenshm_dataset_options *options)
 {
@@ -55,48 +59,51 @@ static int choose_device(const struct tenshm_dataset_options *options, int *devi
     return 0;
 }
 
-static int plan(struct tenshm_dataset *dataset, const struct tsm_draft *draft)
+static int plan(struct tenshm_dataset *dataset, const struct tsm_dataset_spec *spec)
 {
     static const struct tenshm_note ours[] = {{TSM_LAYOUT_NOTE, TSM_TEXT(TSM_DATASET_LAYOUT)},
                                               {TSM_WRITABLE_NOTE, "1"}};
-    size_t count = draft->options.metadata_count, added = dataset->flags & TENSHM_WRITABLE ? 2 : 1;
+    size_t count = spec->options.metadata_count, added = dataset->flags & TENSHM_WRITABLE ? 2 : 1;
     TSM_AUTO_FREE struct tenshm_note *notes =
-        tsm_notes_join(draft->options.metadata, count, ours, added);
+        tsm_notes_join(spec->options.metadata, count, ours, added);
     if (!notes)
         return tsm_fail_memory();
-    return tsm_layout_plan(&dataset->layout, draft->arrays, draft->count, notes, count + added,
+    return tsm_layout_plan(&dataset->layout, spec->arrays, spec->count, notes, count + added,
                            dataset->on_gpu ? DEVICE_ALIGNMENT : 1);
 }
 
 static uint64_t choose_data_offset(const struct tsm_layout *layout, bool is_version)
 {
-    uint64_t header = sizeof(uint64_t) + layout->text_size + (is_version ? METADATA_ROOM : 0);
+    uint64_t header = sizeof(uint64_t) + layout->text_size + (is_version ? METADATA_GROWTH : 0);
     header = tsm_round_up(header, tsm_page_size());
-    /* Small pages are most of the cost of a publish, so fill the last huge page if it is near. */
+    /*
+     * Small pages are most of the cost of publishing weights. So pad a version to a whole number of
+     * huge pages, if that adds no more than a quarter.
+     */
     uint64_t size = header + tsm_round_up(layout->data_size, tsm_page_size());
     uint64_t padding = tsm_round_up(size, TSM_HUGE_PAGE) - size;
     return is_version && padding <= size / 4 ? header + padding : header;
 }
 
-static int place_on_host(struct tenshm_dataset *dataset, const struct tsm_draft *draft)
+static int place_on_host(struct tenshm_dataset *dataset, const struct tsm_dataset_spec *spec)
 {
     const struct tsm_layout *layout = &dataset->layout;
     struct tsm_segment *segment = &dataset->segment;
     dataset->data_offset =
-        draft->data_offset ? draft->data_offset : choose_data_offset(layout, draft->is_version);
+        spec->data_offset ? spec->data_offset : choose_data_offset(layout, spec->is_version);
     uint64_t header_size = dataset->data_offset - sizeof(header_size);
     if (layout->text_size > header_size)
         return tsm_fail(EINVAL,
                         "the metadata has grown by more than %d bytes since the weights "
                         "were created; replace them instead",
-                        METADATA_ROOM);
+                        METADATA_GROWTH);
     if (header_size > TSM_MAX_HEADER)
         return tsm_fail(EINVAL,
                         "the arrays' names and the metadata take over %d bytes; split the "
                         "dataset",
                         TSM_MAX_HEADER);
 
-    TSM_TRY(tsm_segment_create(segment, draft->name, dataset->flags));
+    TSM_TRY(tsm_segment_create(segment, spec->name, dataset->flags));
     segment->size = dataset->data_offset + layout->data_size;
     TSM_TRY(tsm_segment_reserve(segment, 0, segment->size));
     TSM_TRY(tsm_segment_map(segment, 0, segment->size, true, (void **)&dataset->base));
@@ -124,22 +131,22 @@ static int place_on_gpu(struct tenshm_dataset *dataset, const struct tsm_name *n
     return code;
 }
 
-int tsm_dataset_declare(const struct tsm_draft *draft, struct tenshm_dataset **out)
+int tsm_dataset_declare(const struct tsm_dataset_spec *spec, struct tenshm_dataset **out)
 {
     int device;
-    TSM_TRY(check_options(&draft->options));
-    TSM_TRY(choose_device(&draft->options, &device));
+    TSM_TRY(check_options(&spec->options));
+    TSM_TRY(choose_device(&spec->options, &device));
     TSM_AUTO_DATASET struct tenshm_dataset *dataset = calloc(1, sizeof(*dataset));
     if (!dataset)
         return tsm_fail_memory();
-    dataset->flags = draft->options.flags;
+    dataset->flags = spec->options.flags;
     dataset->writable = true;
     dataset->on_gpu = device != TENSHM_HOST;
-    TSM_TRY(plan(dataset, draft));
-    TSM_TRY(dataset->on_gpu ? place_on_gpu(dataset, draft->name, device)
-                            : place_on_host(dataset, draft));
-    tsm_dataset_point_arrays(dataset);
-    TSM_TRY(tsm_dataset_copy_in(dataset, draft->arrays, draft->options.stream));
+    TSM_TRY(plan(dataset, spec));
+    TSM_TRY(dataset->on_gpu ? place_on_gpu(dataset, spec->name, device)
+                            : place_on_host(dataset, spec));
+    tsm_dataset_set_pointers(dataset);
+    TSM_TRY(tsm_dataset_copy_in(dataset, spec->arrays, spec->options.stream));
     *out = TSM_TAKE(dataset);
     return 0;
 }
@@ -151,9 +158,9 @@ int tenshm_dataset_declare(const char *name, const struct tenshm_array *arrays, 
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_dataset_options, options));
     struct tsm_name parsed;
     TSM_TRY(tsm_name_new(name, &parsed));
-    struct tsm_draft draft = tsm_draft_of(arrays, count, options);
-    draft.name = &parsed;
-    return tsm_dataset_declare(&draft, out);
+    struct tsm_dataset_spec spec = tsm_dataset_spec_of(arrays, count, options);
+    spec.name = &parsed;
+    return tsm_dataset_declare(&spec, out);
 }
 
 int tsm_dataset_join_writers(struct tenshm_dataset *dataset)
@@ -162,7 +169,7 @@ int tsm_dataset_join_writers(struct tenshm_dataset *dataset)
     int code = tsm_member_share(segment, WRITERS);
     if (code < 0 && code != -EBUSY)
         return code;
-    /* The publisher may have come and gone, so the file must still have no name but its anchor. */
+    /* The draft may have been published already, so check that it has only its lifetime link. */
     struct tsm_file file;
     TSM_TRY(tsm_file_describe(segment->fd, &file));
     if (code == 0 && file.links > 0 && tsm_other_links(&segment->name, &file) == 0)
@@ -172,14 +179,15 @@ int tsm_dataset_join_writers(struct tenshm_dataset *dataset)
 }
 
 /*
- * Nobody can take a mapping from another process, so those who opened the draft must have closed
- * it. Forked children do not count: most, such as a pool's workers, know nothing of it.
+ * A mapping cannot be taken away from another process, so wait for those who opened the draft to
+ * close it. Forked children do not count, because most of them, such as a pool's workers, know
+ * nothing of the draft.
  */
-static int shut_out_writers(struct tsm_segment *segment)
+static int wait_for_writers(struct tsm_segment *segment)
 {
     int code;
     for (int64_t started = tsm_now(); (code = tsm_member_take(segment, WRITERS)) == -EBUSY;)
-        if (tsm_back_off(started, started + WRITER_PATIENCE) == -ETIMEDOUT)
+        if (tsm_back_off(started, started + WRITER_TIMEOUT) == -ETIMEDOUT)
             return tsm_fail(EBUSY,
                             "another process has opened the draft '%s', and can still write it; "
                             "end that process or close the draft there, then publish",
@@ -198,8 +206,9 @@ int tsm_dataset_check_unpublished(const struct tenshm_dataset *dataset)
 int tenshm_dataset_draft_name(struct tenshm_dataset *dataset, const char **out)
 {
     TSM_TRY(tsm_dataset_check_unpublished(dataset));
-    TSM_TRY(tsm_segment_anchor(&dataset->segment));
-    tsm_name_of_anchor(&dataset->segment.name, dataset->segment.anchor, &dataset->draft_name);
+    TSM_TRY(tsm_segment_add_lifetime_link(&dataset->segment));
+    tsm_name_of_lifetime_link(&dataset->segment.name, dataset->segment.link_number,
+                              &dataset->draft_name);
     *out = dataset->draft_name.text;
     return 0;
 }
@@ -228,7 +237,8 @@ static int make_host_read_only(const struct tenshm_dataset *dataset)
 
 static int make_read_only(struct tenshm_dataset *dataset)
 {
-    const struct tsm_gpu_work *pending = dataset->has_blanks ? TSM_ALL_GPU_WORK : TSM_NO_GPU_WORK;
+    const struct tsm_gpu_work *pending =
+        dataset->has_unfilled_arrays ? TSM_ALL_GPU_WORK : TSM_NO_GPU_WORK;
     TSM_TRY(dataset->on_gpu ? tsm_vram_make_read_only(&dataset->vram, pending)
                             : make_host_read_only(dataset));
     dataset->writable = false;
@@ -241,12 +251,12 @@ int tenshm_dataset_publish(struct tenshm_dataset *dataset)
     for (size_t i = 0; !dataset->on_gpu && i < dataset->layout.count; i++)
         if (dataset->layout.arrays[i].ragged)
             TSM_TRY(check_offsets(&dataset->layout.arrays[i]));
-    if (dataset->segment.anchored && !(dataset->flags & TENSHM_WRITABLE))
-        TSM_TRY(shut_out_writers(&dataset->segment));
+    if (dataset->segment.has_lifetime_link && !(dataset->flags & TENSHM_WRITABLE))
+        TSM_TRY(wait_for_writers(&dataset->segment));
     if (!(dataset->flags & TENSHM_WRITABLE) && (dataset->base || dataset->vram.address))
         TSM_TRY(make_read_only(dataset));
     TSM_TRY(tsm_segment_publish(&dataset->segment, dataset->flags));
-    if (dataset->segment.anchored)
+    if (dataset->segment.has_lifetime_link)
         unlink(dataset->draft_name.path);
     return 0;
 }

@@ -12,22 +12,23 @@
 
 #define WINDOW (2 * TSM_MIB)
 #define BYTES_WORTH_A_THREAD (8 * TSM_MIB)
-/* Below this, the driver's own staging beats setting up ours. */
+/* Below this size, the driver's own staging is faster than setting up our pinned buffers. */
 #define BYTES_WORTH_STAGING (64 * TSM_MIB)
 
-struct span {
+struct fill_range {
     uint64_t start, end;
 };
 
 /*
- * The arrays are laid along one line, which is cut into windows: a task each. Small arrays share a
- * window, and one that does not fit starts the next.
+ * To share out the work, the arrays are given ranges on one imaginary line, which is cut into
+ * windows of equal size. Each window is one task. Small arrays share a window, and an array that
+ * does not fit in the rest of a window starts the next.
  */
 struct filling {
     struct tenshm_dataset *dataset;
     tenshm_fill_fn fill;
     void *context;
-    const struct span *spans;
+    const struct fill_range *ranges;
     char *staging; /* For a GPU: a pinned window for each thread. */
 };
 
@@ -36,7 +37,7 @@ static size_t first_array_past(const struct filling *filling, uint64_t position)
     size_t low = 0, high = filling->dataset->layout.count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if (filling->spans[middle].end <= position)
+        if (filling->ranges[middle].end <= position)
             low = middle + 1;
         else
             high = middle;
@@ -44,7 +45,7 @@ static size_t first_array_past(const struct filling *filling, uint64_t position)
     return low;
 }
 
-/* One call in place of a fault for each page. */
+/* Map the pages with one system call, instead of taking a fault for each. */
 static void populate(char *data, size_t size)
 {
     size_t lead = (uintptr_t)data % tsm_page_size();
@@ -58,16 +59,16 @@ static int fill_pieces(const struct filling *filling, size_t window, const struc
     const struct tsm_layout *layout = &filling->dataset->layout;
     uint64_t first = window * WINDOW, last = first + WINDOW;
     for (size_t i = first_array_past(filling, first);
-         i < layout->count && filling->spans[i].start < last; i++) {
-        struct span span = filling->spans[i];
-        uint64_t position = tsm_max(span.start, first), size = tsm_min(span.end, last) - position;
+         i < layout->count && filling->ranges[i].start < last; i++) {
+        struct fill_range range = filling->ranges[i];
+        uint64_t position = tsm_max(range.start, first), size = tsm_min(range.end, last) - position;
         if (size == 0)
             continue;
-        char *to = (char *)layout->arrays[i].data + (position - span.start);
+        char *to = (char *)layout->arrays[i].data + (position - range.start);
         if (!gpu)
             populate(to, size);
         char *buffer = gpu ? staging + (position - first) : to;
-        TSM_TRY(filling->fill(filling->context, i, position - span.start, buffer, size));
+        TSM_TRY(filling->fill(filling->context, i, position - range.start, buffer, size));
         if (gpu)
             TSM_TRY(gpu->cuda->copy(to, buffer, size, TSM_THREAD_STREAM));
     }
@@ -94,7 +95,7 @@ static int fill_through_staging(struct filling *filling, size_t windows, unsigne
     TSM_AUTO_FREE char *staging = aligned_alloc(TSM_HUGE_PAGE, size);
     if (!staging)
         return tsm_fail_memory();
-    madvise(staging, size, MADV_HUGEPAGE); /* Pinning costs by the page. */
+    madvise(staging, size, MADV_HUGEPAGE); /* Pinning costs less with fewer pages. */
     void *on_device;
     TSM_TRY(gpu.cuda->pin(staging, size, true, &on_device));
     filling->staging = staging;
@@ -103,13 +104,13 @@ static int fill_through_staging(struct filling *filling, size_t windows, unsigne
     return code;
 }
 
-/* With `only`, just the arrays that have data on the host there. */
+/* Fill every array, or if `only` is given, just those whose entry in it has data on the host. */
 static int fill_arrays(struct tenshm_dataset *dataset, const struct tenshm_array *only,
                        tenshm_fill_fn fill, void *context)
 {
     const struct tsm_layout *layout = &dataset->layout;
-    TSM_AUTO_FREE struct span *spans = calloc(layout->count + 1, sizeof(*spans));
-    if (!spans)
+    TSM_AUTO_FREE struct fill_range *ranges = calloc(layout->count + 1, sizeof(*ranges));
+    if (!ranges)
         return tsm_fail_memory();
     uint64_t total = 0;
     for (size_t i = 0; i < layout->count; i++) {
@@ -118,12 +119,13 @@ static int fill_arrays(struct tenshm_dataset *dataset, const struct tenshm_array
         total = tsm_round_up(total, TSM_CACHE_LINE);
         if (total % WINDOW + size > WINDOW)
             total = tsm_round_up(total, WINDOW);
-        spans[i] = (struct span){total, total + size};
+        ranges[i] = (struct fill_range){total, total + size};
         total += size;
     }
     if (total == 0)
         return 0;
-    struct filling filling = {.dataset = dataset, .fill = fill, .context = context, .spans = spans};
+    struct filling filling = {
+        .dataset = dataset, .fill = fill, .context = context, .ranges = ranges};
     size_t windows = (total + WINDOW - 1) / WINDOW;
     unsigned width = (unsigned)tsm_min(tsm_parallel_width(), total / BYTES_WORTH_A_THREAD + 1);
     return dataset->on_gpu ? fill_through_staging(&filling, windows, width)
@@ -192,11 +194,11 @@ int tsm_dataset_copy_in(struct tenshm_dataset *dataset, const struct tenshm_arra
     int code = 0;
     for (size_t i = 0; code == 0 && i < layout->count; i++) {
         const struct tenshm_array *source = &sources[i];
-        dataset->has_blanks |= (!source->data && tenshm_array_bytes(source) > 0) ||
-                               (source->ragged && !source->offsets);
+        dataset->has_unfilled_arrays |= (!source->data && tenshm_array_bytes(source) > 0) ||
+                                        (source->ragged && !source->offsets);
         code = copy_array(&copier, &layout->arrays[i], source, threads);
     }
-    /* Even after a failure, since the memory is about to be unmapped. */
+    /* Wait even after a failure, since the caller is then about to unmap the memory. */
     if (gpu.cuda)
         TSM_TRY(gpu.cuda->wait_for_stream(stream));
     TSM_TRY(code);

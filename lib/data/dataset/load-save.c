@@ -1,4 +1,7 @@
-/* Loading and saving live in a module, so that a worker maps no decompressor. */
+/*
+ * The public calls that load and save files. They forward to the module in lib/formats, so that a
+ * worker that never calls them maps no decompressor.
+ */
 #include "core/error.h"
 #include "core/os/module.h"
 #include "core/reserved.h"

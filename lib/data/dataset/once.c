@@ -1,4 +1,6 @@
-/* Of many processes that want a dataset, one builds it. */
+/*
+ * tenshm_dataset_once(): of many processes that want a dataset, one builds it and the others wait.
+ */
 #include <string.h>
 
 #include "core/error.h"
@@ -67,25 +69,28 @@ static int build_and_publish(const struct recipe *recipe, struct tenshm_dataset 
     return 0;
 }
 
-static int build_or_wait(const struct recipe *recipe, struct tsm_segment *room, int64_t deadline,
-                         struct tenshm_dataset **out)
+static int build_or_wait(const struct recipe *recipe, struct tsm_segment *election,
+                         int64_t deadline, struct tenshm_dataset **out)
 {
     for (int64_t started = tsm_now();;) {
-        /* Leading comes first, as the last leader may finish between a look and a lock. */
-        int leading = tsm_room_lead(&recipe->name, room);
+        /*
+         * Try to win before looking for the dataset. In the other order, the last builder could
+         * finish between our look and our win, and we would build the dataset again.
+         */
+        int won = tsm_election_try_win(&recipe->name, election);
         int code = open_built(recipe, out);
         if (code != -ENOENT)
             return code;
-        if (leading == 0)
+        if (won == 0)
             break;
-        if (leading != -EBUSY)
-            return leading;
+        if (won != -EBUSY)
+            return won;
         if ((code = tsm_back_off(started, deadline)) < 0)
             return tsm_fail(-code, "another process is still building '%s'; wait longer",
                             recipe->name.text);
     }
     TSM_TRY(build_and_publish(recipe, out));
-    tsm_room_offer(&(*out)->segment, room);
+    tsm_election_lend_to_waiters(&(*out)->segment, election);
     return 0;
 }
 
@@ -105,7 +110,7 @@ int tenshm_dataset_once(const char *name, const char *key, tenshm_build_fn build
     if (code != -ENOENT)
         return code;
 
-    TSM_CLEANUP(tsm_room_leave) struct tsm_segment room = {0};
-    TSM_TRY(tsm_room_enter(&recipe.name, &room));
-    return build_or_wait(&recipe, &room, deadline, out);
+    TSM_CLEANUP(tsm_election_leave) struct tsm_segment election = {0};
+    TSM_TRY(tsm_election_join(&recipe.name, &election));
+    return build_or_wait(&recipe, &election, deadline, out);
 }

@@ -5,7 +5,7 @@
 
 static char *registered_base(const struct tenshm_dataset *dataset)
 {
-    /* Pairs with the store in register_once(); the epoch is then readable. */
+    /* Pairs with the release in register_once(); `pinned_in_epoch` is then readable. */
     char *base = atomic_load_explicit(&dataset->pinned_base, memory_order_acquire);
     return base && dataset->pinned_in_epoch == tsm_fork_epoch ? base : NULL;
 }
@@ -18,6 +18,7 @@ static int register_once(struct tenshm_dataset *dataset, const struct tsm_gpu *g
     TSM_TRY(gpu->cuda->pin(dataset->base, dataset->segment.size, dataset->writable, &on_device));
     dataset->pinned_by = device;
     dataset->pinned_in_epoch = tsm_fork_epoch;
+    /* Pairs with the acquire in registered_base(). */
     atomic_store_explicit(&dataset->pinned_base, on_device, memory_order_release);
     return 0;
 }

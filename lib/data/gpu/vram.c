@@ -13,7 +13,7 @@ static int map_at(const struct tsm_gpu *gpu, const struct tsm_vram *vram, void *
     return code;
 }
 
-/* Map the handle at a new address, or release it. */
+/* Map the handle at a new address. On failure, release the handle. */
 static int map_handle(const struct tsm_gpu *gpu, struct tsm_vram *vram, bool writable)
 {
     void *address;
@@ -36,19 +36,22 @@ int tsm_vram_create(struct tsm_vram *vram, const struct tsm_segment *segment, in
     TSM_TRY(gpu.cuda->identify(device, &vram->uuid));
     TSM_TRY(gpu.cuda->create(device, &vram->size, &vram->handle));
     TSM_TRY(map_handle(&gpu, vram, true));
-    return tsm_deposit_make(segment, gpu.cuda->export_fd, vram->handle, &vram->deposit);
+    return tsm_fd_escrow_create(segment, gpu.cuda->export_fd, vram->handle, &vram->escrow);
 }
 
-/* Enter the memory's GPU, whatever its ordinal is here, and get a handle. */
+/*
+ * Enter the context of the memory's GPU, which may have another ordinal in this process, and import
+ * a handle.
+ */
 static int import(struct tsm_gpu *gpu, struct tsm_vram *vram, const struct tsm_segment *segment)
 {
     const struct tsm_cuda *cuda;
     TSM_TRY(tsm_cuda_load(&cuda));
     TSM_TRY(cuda->find(&vram->uuid, &vram->device));
-    if (!vram->deposit)
-        TSM_TRY(tsm_deposit_fetch(segment, &vram->deposit));
+    if (!vram->escrow)
+        TSM_TRY(tsm_fd_escrow_fetch(segment, &vram->escrow));
     TSM_TRY(tsm_gpu_enter(gpu, vram->device));
-    return cuda->import_fd(vram->deposit->memory.fd, &vram->handle);
+    return cuda->import_fd(vram->escrow->memory.fd, &vram->handle);
 }
 
 int tsm_vram_map(struct tsm_vram *vram, const struct tsm_segment *segment, bool writable)
@@ -109,5 +112,5 @@ void tsm_vram_unmap(struct tsm_vram *vram, const struct tsm_gpu_work *pending)
 void tsm_vram_close(struct tsm_vram *vram, const struct tsm_gpu_work *pending)
 {
     tsm_vram_unmap(vram, pending);
-    tsm_deposit_close(TSM_TAKE(vram->deposit));
+    tsm_fd_escrow_close(TSM_TAKE(vram->escrow));
 }

@@ -1,23 +1,23 @@
 /*
- * The device memory of a segment. Its descriptor is deposited with the keeper, where other
- * processes get it, and every process that has a copy deposits it again if the keeper is replaced.
+ * The device memory of a segment: allocating, mapping and replacing it. Other processes import it
+ * by a descriptor, which they get as fd-escrow.h describes.
  */
 #pragma once
 
 #include "core/segment/segment.h"
 #include "data/gpu/gpu.h"
 
-/* All zeros, but for the UUID and size, is memory that this process has not touched yet. */
+/* If only the UUID and the size are set, this process has not imported the memory yet. */
 struct tsm_vram {
     struct tsm_uuid uuid;
     uint64_t size;
     int device;
     void *address;
     uint64_t handle; /* Valid while `address` is set. */
-    struct tsm_deposit *deposit;
+    struct tsm_fd_escrow *escrow;
 };
 
-/* Allocate at least `size` bytes, map them writable, and deposit them for `segment`. */
+/* Allocate at least `size` bytes, map them writable, and give the keeper their descriptor. */
 int tsm_vram_create(struct tsm_vram *vram, const struct tsm_segment *segment, int device,
                     uint64_t size);
 
@@ -25,8 +25,9 @@ int tsm_vram_map(struct tsm_vram *vram, const struct tsm_segment *segment, bool 
 int tsm_vram_make_read_only(struct tsm_vram *vram, const struct tsm_gpu_work *pending);
 
 /*
- * Put the memory of `next`, which is unmapped and belongs to `next_segment`, in the place of that
- * of `vram`, read-only. `next` is left with the old memory, to be closed.
+ * Map the memory of `next` read-only at the address of `vram`, once `pending` has finished. `next`
+ * must be unmapped, and belongs to `next_segment`. It is left with the old memory, for the caller
+ * to close.
  */
 int tsm_vram_replace(struct tsm_vram *vram, struct tsm_vram *next,
                      const struct tsm_segment *next_segment, const struct tsm_gpu_work *pending);

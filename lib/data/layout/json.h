@@ -41,7 +41,9 @@ static inline bool tsm_is_plain_in_json(char character)
     return character >= ' ' && character <= '~' && character != '"' && character != '\\';
 }
 
-/* The power of two that an array of this size is aligned to, and leaves its successor aligned to.
+/*
+ * The alignment, in bits, of an array of this size: the largest power of two that divides the size,
+ * up to the best. An array that starts so aligned also ends so aligned.
  */
 static inline unsigned tsm_alignment_bits(uint64_t size)
 {
@@ -56,8 +58,9 @@ int tsm_layout_check_array(const struct tenshm_array *array);
 int tsm_layout_check_count(size_t count);
 
 /*
- * A reader sets the layout's `metadata`, adds each tensor with its data_offsets, which are at most
- * INT64_MAX, and finishes. Only a tensor's name, dtype and shape are set, and its name is copied.
+ * A reader builds a layout in three steps. It sets the layout's `metadata`, adds each tensor with
+ * its data_offsets, which must be at most INT64_MAX, and finishes. It sets only a tensor's name,
+ * dtype and shape. The name is copied.
  */
 int tsm_layout_add(struct tsm_layout *layout, const struct tenshm_array *tensor, uint64_t begin,
                    uint64_t end);

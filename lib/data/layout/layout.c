@@ -1,4 +1,7 @@
-/* From a header's tensors and metadata to arrays, whichever reader found them. */
+/*
+ * Turns a header's tensors and metadata into arrays, for both readers of headers. A tensor is an
+ * entry of the header. An array is one tensor, or two if it is ragged.
+ */
 #include <stdio.h>
 #include <sys/auxv.h>
 
@@ -44,7 +47,7 @@ int tsm_layout_check_array(const struct tenshm_array *array)
 int tsm_layout_add(struct tsm_layout *layout, const struct tenshm_array *tensor, uint64_t begin,
                    uint64_t end)
 {
-    /* Each note may join two tensors into one array. */
+    /* Each note may join two tensors into one array, so allow one more tensor for each note. */
     size_t count = layout->count + 1, name_size = strlen(tensor->name) + 1;
     TSM_TRY(tsm_layout_check_count(count - tsm_min(count, json_object_size(layout->metadata))));
     TSM_TRY(tsm_layout_check_array(tensor));
@@ -65,7 +68,7 @@ int tsm_layout_add(struct tsm_layout *layout, const struct tenshm_array *tensor,
     return 0;
 }
 
-/* Keyed by the process's random bytes, so that no file can make its names collide. */
+/* The hash is keyed by the process's random bytes, so that no file can make its names collide. */
 static uint64_t hash_name(const char *name)
 {
     uint64_t key[2], hash = 0;
@@ -80,7 +83,10 @@ static uint64_t hash_name(const char *name)
     return hash >> 32;
 }
 
-/* The slot of the index that has `name`, or is free for it. A slot holds a position plus one. */
+/*
+ * Find the slot of the hash table that has `name`, or is free for it. A slot holds the array's
+ * position plus one, or 0 if it is free.
+ */
 static uint32_t *find_slot(const struct tsm_layout *layout, const char *name)
 {
     for (size_t at = hash_name(name);; at++) {
@@ -124,7 +130,10 @@ static int find_part(const struct tsm_layout *layout, const char *name, const ch
     return 0;
 }
 
-/* Moves the offsets into their values, and leaves them with no dtype. Both keep their names. */
+/*
+ * Join the tensors NAME.values and NAME.offsets: the first becomes the ragged array, and the second
+ * loses its dtype, which marks it for drop_joined_offsets(). Both keep their names for now.
+ */
 static int join_ragged(struct tsm_layout *layout, const char *name, const char *kind)
 {
     struct tenshm_array *values, *offsets;
@@ -173,7 +182,7 @@ static int give_numpy_dtype(struct tsm_layout *layout, const char *name, const c
     return tsm_layout_check_array(array);
 }
 
-/* Call `apply` with each note whose key is `prefix` and an array's name. Gives how many. */
+/* Call `apply` with each note whose key is `prefix` and an array's name. Returns how many. */
 static int apply_notes(struct tsm_layout *layout, const char *prefix,
                        int (*apply)(struct tsm_layout *layout, const char *name, const char *note))
 {

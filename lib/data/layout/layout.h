@@ -12,7 +12,7 @@ struct tsm_place {
     uint64_t offsets; /* For a ragged array. */
 };
 
-/* Owns all that it points to. All zeros is an empty one. */
+/* A layout owns all that it points to. A zeroed one is empty. */
 struct tsm_layout {
     struct tenshm_array *arrays; /* In the header's order, with no data, offsets or device. */
     struct tsm_place *places;
@@ -26,12 +26,12 @@ struct tsm_layout {
 
     /* Private to the layout. */
     struct json_t *metadata;
-    char *names; /* The arrays', one after another. */
+    char *names; /* The arrays' names, one after another. */
     uint32_t *index;
     size_t names_size, names_capacity, arrays_capacity, places_capacity, index_size;
 };
 
-/* One list after the other, or NULL if memory ran out. Release it with free(). */
+/* Join two lists of notes. Returns NULL if memory ran out. Release the result with free(). */
 struct tenshm_note *tsm_notes_join(const struct tenshm_note *first, size_t first_count,
                                    const struct tenshm_note *second, size_t second_count);
 
@@ -45,16 +45,16 @@ int tsm_layout_plan(struct tsm_layout *layout, const struct tenshm_array *arrays
                     const struct tenshm_note *notes, size_t note_count, uint64_t alignment);
 
 /*
- * Read a header that tsm_layout_plan() wrote, though it may be damaged or forged. What follows its
- * JSON in `text` is never looked at. On success the arrays lie within `data_size`, as aligned as a
- * plan makes them. They need not be apart, and the values of their `offsets` are unchecked. -EINVAL
- * names what is wrong.
+ * Read a header that tsm_layout_plan() wrote, though it may since have been damaged or forged. What
+ * follows its JSON in `text` is never looked at. On success the arrays lie within `data_size`, and
+ * are as aligned as a plan makes them. They may overlap, and the values of their `offsets` are
+ * unchecked. On -EINVAL, the message says what is wrong.
  */
 int tsm_layout_scan(struct tsm_layout *layout, const char *text, size_t size);
 
 void tsm_layout_free(struct tsm_layout *layout);
 
-/* In constant time. NULL, with no message set, if there is none. */
+/* These take constant time. They return NULL, with no message set, if there is no such name. */
 const struct tenshm_array *tsm_layout_array(const struct tsm_layout *layout, const char *name);
 const char *tsm_layout_note(const struct tsm_layout *layout, const char *key);
 

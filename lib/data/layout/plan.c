@@ -1,4 +1,7 @@
-/* From arrays to a header. The layout is then read back from it, as any reader would. */
+/*
+ * Places arrays in memory, and writes the header that describes them. The layout is then read back
+ * from that header, so the creator sees exactly what other processes will.
+ */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -7,8 +10,9 @@
 #include "data/layout/json.h"
 
 /*
- * Arrays go in falling order of tsm_alignment_bits(). Each then starts at a multiple of its own
- * power, which its element's size divides. `next` holds a cursor for each power.
+ * Arrays are placed in falling order of tsm_alignment_bits(), so each gets its alignment with no
+ * gaps. That is always a multiple of its element's size. `next` holds, for each alignment, the
+ * offset of the next array that has it.
  */
 struct placer {
     uint64_t next[TSM_BEST_ALIGNMENT_BITS + 1];
@@ -38,7 +42,7 @@ static int start_placer(struct placer *placer, const struct tenshm_array *arrays
         if (total > INT64_MAX / 2)
             return tsm_fail(EINVAL, "the arrays are too large for any memory; check their shapes");
     }
-    /* Turn each power's total into its start. */
+    /* So far, `next` has the total size for each alignment. Turn that into the first offset. */
     for (unsigned bits = 0; bits <= TSM_BEST_ALIGNMENT_BITS; bits++) {
         total -= placer->next[bits];
         placer->next[bits] = total;

@@ -1,6 +1,12 @@
 /*
- * Reading the one form of header that layout-plan.c writes. Every process that attaches does this,
- * and a tree of JSON values for each array would cost it ten times as much.
+ * Reads the one form of header that plan.c writes, without building a JSON tree for the arrays.
+ * Files from other writers go through jansson, in lib/formats/readers/safetensors-header.c.
+ *
+ * The second reader is deliberate, because every process that attaches to a dataset or refreshes
+ * weights runs this code. With jansson, attaching takes 12 to 14 times the instructions and about
+ * three times the private memory, in each worker. For 300 arrays that is 7.5 million instructions
+ * against 0.64 million, and for 100,000 arrays a peak of 163 MB against 52 MB. The fuzzer in
+ * tests/fuzz/headers.c checks that the two readers agree.
  */
 #include "core/list.h"
 #include "data/layout/json.h"
@@ -68,7 +74,7 @@ static bool scan_string(struct scanner *scanner)
            set_string(scanner, json_string_value(value), json_string_length(value));
 }
 
-/* Most tensors have the dtype of the one before, which `dtype` starts as. */
+/* `*dtype` starts as the previous tensor's, which is tried first because it usually matches. */
 static bool scan_dtype(struct scanner *scanner, enum tenshm_dtype *dtype)
 {
     char name[16];
