@@ -8,6 +8,7 @@ libcore_la_SOURCES += \
 	lib/core/lifetime/lifetime-link.c \
 	lib/core/lifetime/loan.c \
 	lib/core/lifetime/reap.c \
+	lib/core/lifetime/remove.c \
 	lib/core/lifetime/singleton-lock.c \
 	lib/core/os/fork.c \
 	lib/core/os/memory-limit.c \

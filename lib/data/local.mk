@@ -14,6 +14,7 @@ libtenshm_la_SOURCES += \
 	lib/data/dataset/load-save.c \
 	lib/data/dataset/once.c \
 	lib/data/dataset/pin.c \
+	lib/data/dataset/publish.c \
 	lib/data/gpu/fd-escrow.c \
 	lib/data/gpu/gpu.c \
 	lib/data/gpu/vram.c

@@ -1,12 +1,8 @@
 #include "core/lifetime/reap.h"
 
-#include <stdio.h>
-
 #include "core/error.h"
 #include "core/lifetime/lifetime-link.h"
-#include "core/lifetime/singleton-lock.h"
 #include "core/os/file-lock.h"
-#include "core/os/wait.h"
 #include "core/util.h"
 #include "keeper/client.h"
 
@@ -102,8 +98,8 @@ static int reap_link(const struct tsm_name *name, struct tsm_file *file, struct 
     return code < 0 ? code : tsm_take_fd(&fd);
 }
 
-static int reap_lifetime_link(const struct tsm_name *sibling, uint64_t number,
-                              struct tsm_reaping *tally)
+int tsm_reap_lifetime_link(const struct tsm_name *sibling, uint64_t number,
+                           struct tsm_reaping *tally)
 {
     struct tsm_name name;
     struct tsm_file file;
@@ -121,7 +117,7 @@ int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally)
     tally = tally ? tally : &unwanted;
     uint64_t number;
     if (tsm_name_is_lifetime_link(name, &number)) {
-        int code = reap_lifetime_link(name, number, tally);
+        int code = tsm_reap_lifetime_link(name, number, tally);
         return code == -ENOENT ? 0 : code;
     }
     struct tsm_file file;
@@ -129,7 +125,7 @@ int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally)
     if (fd < 0)
         return fd == -ENOENT ? 0 : fd;
     if (file.links > 1)
-        reap_lifetime_link(name, tsm_lifetime_links_of(name, &file).number, tally);
+        tsm_reap_lifetime_link(name, tsm_lifetime_links_of(name, &file).number, tally);
     return 0;
 }
 
@@ -180,73 +176,15 @@ int tsm_collect(const char *ns, struct tsm_reaping *tally)
     return 0;
 }
 
-#define REMOVER_PURPOSE "remover"
-
-/*
- * Get the sole right to change the file's names, which is normally a write lock on its name byte.
- * But any user who can read a public dataset can block that with a read lock. In that case we take
- * a read lock too, which keeps out the removers that want the write lock, and a singleton lock,
- * which keeps out those that do as we do.
- */
-static int try_lock_name(const struct tsm_name *name, int fd, int *lock)
+int tenshm_collect(size_t *removed, uint64_t *bytes)
 {
-    if (tsm_lock(fd, F_WRLCK, TSM_NAME_BYTE, 1))
-        return 0;
-    if (tsm_lock_probe(fd, TSM_NAME_BYTE) != F_RDLCK || !tsm_lock(fd, F_RDLCK, TSM_NAME_BYTE, 1))
-        return -EBUSY;
-    *lock = tsm_singleton_lock_take(REMOVER_PURPOSE, name->ns);
-    if (*lock >= 0)
-        return 0;
-    tsm_unlock_all(fd);
-    return *lock;
-}
-
-static int lock_name(const struct tsm_name *name, int fd, int *lock)
-{
-    int code;
-    int64_t started = tsm_now();
-    while ((code = try_lock_name(name, fd, lock)) == -EBUSY)
-        if (tsm_back_off(started, started + 2 * TSM_SECOND) == -ETIMEDOUT)
-            return tsm_fail(EBUSY, "a stopped process is removing '%s'; resume it, or kill it",
-                            name->text);
-    return code;
-}
-
-static int move_name(const struct tsm_name *name, const struct tsm_file *file,
-                     const char *successor)
-{
-    if (!tsm_file_is_at(file, name->path))
-        return -EAGAIN;
-    if ((successor ? rename(successor, name->path) : unlink(name->path)) < 0)
-        return tsm_fail_errno("cannot %s %s", successor ? "replace" : "remove", name->path);
+    char ns[TSM_MAX_NAMESPACE + 1];
+    struct tsm_reaping tally = {0};
+    TSM_TRY(tsm_default_namespace(ns));
+    TSM_TRY(tsm_collect(ns, &tally));
+    if (removed)
+        *removed = tally.removed;
+    if (bytes)
+        *bytes = tally.bytes;
     return 0;
-}
-
-static int try_remove_name(const struct tsm_name *name, uint64_t id, const char *successor)
-{
-    struct tsm_file file;
-    TSM_AUTO_CLOSE int fd = tsm_file_open(name->path, false, &file);
-    TSM_TRY(fd);
-    if (id != TSM_ANY_ID && file.id != id)
-        return -ENOENT;
-    TSM_AUTO_CLOSE int lock = -1;
-    TSM_TRY(lock_name(name, fd, &lock));
-    int code = move_name(name, &file, successor);
-    if (lock >= 0)
-        tsm_singleton_lock_remove(REMOVER_PURPOSE, name->ns, lock);
-    tsm_unlock_all(fd);
-    TSM_TRY(code);
-
-    if (reap_lifetime_link(name, tsm_lifetime_links_of(name, &file).number,
-                           &(struct tsm_reaping){0}) == -EEXIST)
-        tsm_keeper_ensure(name->ns);
-    return 0;
-}
-
-int tsm_remove_name(const struct tsm_name *name, uint64_t id, const char *successor)
-{
-    int code;
-    while ((code = try_remove_name(name, id, successor)) == -EAGAIN)
-        continue;
-    return code;
 }

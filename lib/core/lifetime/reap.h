@@ -27,6 +27,10 @@ struct tsm_reaping {
  */
 int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally);
 
+/* Reap the lifetime link `number`, and then its object's current part. -EEXIST if it is in use. */
+int tsm_reap_lifetime_link(const struct tsm_name *sibling, uint64_t number,
+                           struct tsm_reaping *tally);
+
 /* Reap a whole namespace. */
 int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally);
 

@@ -5,12 +5,9 @@
 #include "core/error.h"
 #include "core/lifetime/lifetime-link.h"
 #include "core/lifetime/reap.h"
-#include "core/lifetime/singleton-lock.h"
 #include "core/list.h"
 #include "core/os/file-lock.h"
 #include "core/util.h"
-#include "keeper/client.h"
-#include "keeper/socket.h"
 
 const char *tenshm_kind_name(enum tenshm_kind kind)
 {
@@ -20,12 +17,6 @@ const char *tenshm_kind_name(enum tenshm_kind kind)
         [TENSHM_SERVER] = "server",
     };
     return names[(size_t)kind < TSM_COUNT(names) ? kind : TENSHM_UNKNOWN];
-}
-
-static int tsm_fail_missing(const struct tsm_name *name)
-{
-    return tsm_fail(ENOENT, "no object '%s' in the namespace '%s' (see `tenshm ls`)",
-                    tsm_name_local(name), name->ns);
 }
 
 static void add_current_part(const struct tsm_name *name, uint64_t link_number, uint64_t current,
@@ -113,34 +104,5 @@ int tenshm_list(struct tenshm_object **out, size_t *count)
     *count = listing.objects.count;
     if (*out)
         qsort(*out, *count, sizeof(**out), compare_names);
-    return 0;
-}
-
-int tenshm_remove(const char *name)
-{
-    struct tsm_name parsed;
-    TSM_TRY(tsm_name_parse(name, &parsed));
-    int code = tsm_remove_name(&parsed, TSM_ANY_ID, NULL);
-    if (code < 0)
-        return code == -ENOENT ? tsm_fail_missing(&parsed) : code;
-    /*
-     * Skip the costly search for a keeper with a random name. It frees the memory at its next
-     * round.
-     */
-    if (tsm_singleton_plain_name_exists(TSM_KEEPER_PURPOSE, parsed.ns))
-        tsm_keeper_drop_dead(parsed.ns);
-    return 0;
-}
-
-int tenshm_collect(size_t *removed, uint64_t *bytes)
-{
-    char ns[TSM_MAX_NAMESPACE + 1];
-    struct tsm_reaping tally = {0};
-    TSM_TRY(tsm_default_namespace(ns));
-    TSM_TRY(tsm_collect(ns, &tally));
-    if (removed)
-        *removed = tally.removed;
-    if (bytes)
-        *bytes = tally.bytes;
     return 0;
 }

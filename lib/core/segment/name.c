@@ -158,6 +158,12 @@ const char *tsm_name_local(const struct tsm_name *name)
     return name->text + (name->qualified ? strlen(name->ns) + 1 : 0);
 }
 
+int tsm_fail_missing(const struct tsm_name *name)
+{
+    return tsm_fail(ENOENT, "no object '%s' in the namespace '%s' (see `tenshm ls`)",
+                    tsm_name_local(name), name->ns);
+}
+
 bool tsm_name_admits_owner(const struct tsm_name *name, unsigned owner)
 {
     char *end;

@@ -55,6 +55,9 @@ void tsm_name_of_loan(const struct tsm_name *sibling, uint64_t carrier, uint64_t
 /* The name without its namespace. */
 const char *tsm_name_local(const struct tsm_name *name);
 
+/* Returns -ENOENT, saying that no object has the name. */
+int tsm_fail_missing(const struct tsm_name *name);
+
 /*
  * Whether the name may lead to an object of another user, `owner`. The name must give its
  * namespace, and a namespace that is a number must be the owner's uid.
