@@ -9,7 +9,7 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
-#include "tests/support/scenes.h"
+#include "tests/support/scenarios.h"
 
 static void play_traced(void *scene)
 {

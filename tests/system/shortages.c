@@ -11,7 +11,7 @@
 
 #include "tests/support/container.h"
 #include "tests/support/payload.h"
-#include "tests/support/scenes.h"
+#include "tests/support/scenarios.h"
 
 enum { RAN_SHORT = 9, MOST_DESCRIPTORS = 256, MESSAGE_BYTES = 512 };
 

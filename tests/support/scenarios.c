@@ -1,4 +1,4 @@
-#include "scenes.h"
+#include "scenarios.h"
 
 #include "payload.h"
 
