@@ -7,10 +7,12 @@
 #include "formats/readers/npy-header.h"
 #include "targets.h"
 
-/* In the current folder, beside the shards that an index can name. */
+/* The input is written to the current folder, beside the shards that an index can name. */
 #define INPUT "input"
 
-/* A header may claim more, which the real loader leaves to the size of /dev/shm to refuse. */
+/*
+ * Larger inputs are not filled. The real loader leaves it to the size of /dev/shm to refuse them.
+ */
 #define MOST_BYTES (16 * TSM_MIB)
 
 static bool is_small(const struct tsm_catalog *catalog)
@@ -21,7 +23,7 @@ static bool is_small(const struct tsm_catalog *catalog)
     return total < MOST_BYTES;
 }
 
-/* Each array gets a block of its own from the heap, so that one byte too many is seen. */
+/* Each array gets its own malloc(), so that AddressSanitizer sees a write of one byte too many. */
 static void fill_arrays(struct tsm_catalog *catalog)
 {
     struct tenshm_array *arrays = catalog->arrays.items;

@@ -1,5 +1,4 @@
-/* Names of objects, text on its way to a terminal, and what /proc says of a process.
- */
+/* Names of objects, text on its way to a terminal, and what /proc says of a process. */
 #include <limits.h>
 #include <string.h>
 

@@ -282,7 +282,7 @@ START_TEST(too_much_device_memory_is_an_error)
 }
 END_TEST
 
-static void add_tests_of_this_place(TCase *tests)
+static void add_tests_for_this_device(TCase *tests)
 {
     require_gpu();
     tcase_add_test(tests, registering_is_reported_and_can_be_repeated);
@@ -503,7 +503,7 @@ START_TEST(once_lasts_for_those_who_wait_even_if_the_builder_closes_at_once)
 }
 END_TEST
 
-static void add_tests_of_this_place(TCase *tests)
+static void add_tests_for_this_device(TCase *tests)
 {
     tcase_add_test(tests, once_lasts_for_those_who_wait_even_if_the_builder_closes_at_once);
     tcase_add_test(tests, ragged_records_are_checked);
@@ -523,7 +523,7 @@ static void add_tests_of_this_place(TCase *tests)
 int main(void)
 {
     TCase *tests = test_case("dataset");
-    add_tests_of_this_place(tests);
+    add_tests_for_this_device(tests);
     tcase_add_test(tests, arrays_and_metadata_come_back_aligned_and_in_order);
     tcase_add_test(tests, kept_dataset_outlives_its_creator);
     tcase_add_test(tests, fill_reaches_every_byte_and_nothing_shows_before_publication);

@@ -232,7 +232,10 @@ START_TEST(overwritten_header_is_refused)
 }
 END_TEST
 
-/* All that weights and servers keep there is which version is current, and who serves. */
+/*
+ * Weights and servers keep only the current version and the serving process there, so they report
+ * those as gone, and not as damaged.
+ */
 START_TEST(overwritten_contents_are_refused)
 {
     const struct kind *kind = &kinds[_i];

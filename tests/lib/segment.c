@@ -173,10 +173,10 @@ START_TEST(dead_object_is_never_opened_or_in_the_way)
     ck_assert_uint_eq(removed, 1);
     ck_assert(exists("live") && exists("kept") && exists("second"));
     tenshm_dataset_close(live);
-    char claim[128];
-    snprintf(claim, sizeof(claim), "/dev/shm/tenshm-keeper.%u.%s", geteuid(),
+    char lock[128];
+    snprintf(lock, sizeof(lock), "/dev/shm/tenshm-keeper.%u.%s", geteuid(),
              getenv("TENSHM_NAMESPACE"));
-    ASSERT_EVENTUALLY(access(claim, F_OK) != 0); /* The dead keeper's own files go too. */
+    ASSERT_EVENTUALLY(access(lock, F_OK) != 0); /* The dead keeper's own files go too. */
 }
 END_TEST
 
@@ -370,7 +370,8 @@ START_TEST(signal_ends_the_wait_for_a_stopped_keeper)
     interrupt_repeatedly();
     int code = tenshm_dataset_pin(dataset, TENSHM_PIN_RAM, TENSHM_HOST);
     tenshm_dataset_close(dataset);
-    size_t files = namespace_files(); /* The unread letter must not hold the dataset. */
+    /* The request in the keeper's queue must not hold the dataset. */
+    size_t files = namespace_files();
     kill(keeper, SIGCONT);
     ck_assert_uint_eq(files, 0);
     ASSERT_FAILS(code, EINTR, "keeper");

@@ -126,7 +126,7 @@ START_TEST(every_read_is_one_whole_version_and_the_last_outlives_its_publisher)
     child_kill(publisher);
     struct tenshm_weights *late = open_weights();
     ck_assert(number_of(late) == (float)tenshm_weights_latest(reader));
-    ASSERT_EVENTUALLY(namespace_files() == 3); /* The name, its anchor, and one version. */
+    ASSERT_EVENTUALLY(namespace_files() == 3); /* The name, the lifetime link, and one version. */
 }
 END_TEST
 

@@ -14,7 +14,10 @@ enum { NOBODY = 65534 };
 
 bool leave_root(void)
 {
-    /* A change of user hands /proc/self to root, which the exec of a real one would undo. */
+    /*
+     * Changing user makes /proc/self root's. A real user's process would have undone that by
+     * exec(), so we do it with PR_SET_DUMPABLE.
+     */
     return geteuid() != 0 || (setgroups(0, NULL) == 0 && setgid(NOBODY) == 0 &&
                               setuid(NOBODY) == 0 && prctl(PR_SET_DUMPABLE, 1) == 0);
 }
@@ -79,7 +82,10 @@ static void fork_into_container(void *argument)
     launch->body(launch->argument);
 }
 
-/* A process can make only one PID namespace, so a go-between does, and leaves its child to us. */
+/*
+ * A process can make only one PID namespace. So an intermediate child makes it, forks the
+ * container's process and exits, and we adopt that process as a subreaper.
+ */
 pid_t container_start(void (*body)(void *argument), void *argument)
 {
     struct launch launch = {body, argument, gate_new(), shared_memory(sizeof(pid_t))};

@@ -1,9 +1,12 @@
-/* Containers made of the kernel's namespaces, as a pod's are: apart, but for one /dev/shm. */
+/*
+ * Containers made of the kernel's namespaces. Like those of a Kubernetes pod, they share only
+ * /dev/shm.
+ */
 #pragma once
 
 #include "support.h"
 
-/* Stop being root, if this process is. False where the build cannot be used that way. */
+/* Become the user nobody, if this process is root. Returns whether that worked. */
 bool leave_root(void);
 
 /* Become an ordinary user with a /dev/shm of its own, who can start containers. */

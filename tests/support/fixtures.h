@@ -1,4 +1,4 @@
-/* Small objects and scenes for the suites of segments, datasets, weights and servers. */
+/* Small objects and helpers for the suites of segments, datasets, weights and servers. */
 #pragma once
 
 #include "support.h"

@@ -20,7 +20,7 @@ TSM_DEFINE_CLEANUP(struct tenshm_client, tenshm_client_close)
 TSM_DEFINE_CLEANUP(struct tenshm_pool, tenshm_pool_close)
 
 /* Every array and message is this one payload, which is too large for a ring's lane. */
-enum { BYTES = 300 << 10, SEED = 7, PATIENCE = 30 };
+enum { BYTES = 300 << 10, SEED = 7, TIMEOUT = 30 };
 static char bytes[BYTES], buffer[BYTES];
 static struct tenshm_array array;
 
@@ -32,7 +32,7 @@ static struct {
     size_t files;
     unsigned checks;
     char folder[32];
-} stage;
+} background;
 
 static int expect_payload(const void *data, size_t size)
 {
@@ -56,11 +56,11 @@ static int create_open_and_pin(void)
     return code < 0 && !strstr(tenshm_error(), "memlock") ? code : expect_array(opened);
 }
 
-/* In a new namespace, so that it has to start a keeper. The rerun uses the same one. */
+/* This uses a new namespace, so that it has to start a keeper. The rerun uses the same one. */
 static int create_the_first_object(void)
 {
     char name[96];
-    snprintf(name, sizeof(name), "%s-%u:first", getenv("TENSHM_NAMESPACE"), stage.checks);
+    snprintf(name, sizeof(name), "%s-%u:first", getenv("TENSHM_NAMESPACE"), background.checks);
     AUTO(dict) *dict = NULL;
     return tenshm_dict_create(name, 0, &dict);
 }
@@ -82,7 +82,7 @@ static int build(void *unused, const char *name, const struct tenshm_dataset_opt
 static int build_once(void)
 {
     AUTO(dataset) *dataset = NULL;
-    TRY(tenshm_dataset_once("once", "key", build, NULL, NULL, PATIENCE, &dataset));
+    TRY(tenshm_dataset_once("once", "key", build, NULL, NULL, TIMEOUT, &dataset));
     return expect_array(dataset);
 }
 
@@ -128,13 +128,13 @@ static int publish_and_refresh(void)
     return expect_array(tenshm_weights_describe(reader));
 }
 
-/* Takes what earlier players left too. */
+/* Put a message and get it back, along with any that earlier runs have left. */
 static int pass_through(struct tenshm_ring *ring)
 {
     struct tenshm_message message;
-    TRY(tenshm_ring_put(ring, bytes, BYTES, (uint64_t)getpid(), PATIENCE));
+    TRY(tenshm_ring_put(ring, bytes, BYTES, (uint64_t)getpid(), TIMEOUT));
     do {
-        TRY(tenshm_ring_get(ring, buffer, BYTES, PATIENCE, &message));
+        TRY(tenshm_ring_get(ring, buffer, BYTES, TIMEOUT, &message));
         expect_payload(buffer, message.size);
     } while (message.tag != (uint64_t)getpid());
     return 0;
@@ -153,7 +153,7 @@ static int create_a_ring_and_a_queue(void)
     AUTO(queue) *queue = NULL;
     TRY(tenshm_ring_create("new", NULL, &ring));
     TRY(tenshm_queue_create(NULL, NULL, &queue));
-    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, PATIENCE, NULL));
+    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, NULL));
     return pass_through(ring);
 }
 
@@ -164,13 +164,13 @@ static int use_the_queue(void)
     uint64_t id;
     TRY(tenshm_queue_open("queue", 0, &queue));
     TRY(tenshm_queue_recover(queue));
-    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, PATIENCE, &id));
+    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, &id));
     do {
-        TRY(tenshm_queue_take(queue, PATIENCE, &job));
+        TRY(tenshm_queue_take(queue, TIMEOUT, &job));
         expect_payload(job.data, job.size);
         TRY(tenshm_queue_done(queue, &job));
     } while (job.id != id);
-    return tenshm_queue_join(queue, PATIENCE);
+    return tenshm_queue_join(queue, TIMEOUT);
 }
 
 static int use_the_dict(void)
@@ -178,9 +178,9 @@ static int use_the_dict(void)
     AUTO(dict) *dict = NULL;
     struct tenshm_entry entry;
     TRY(tenshm_dict_open("dict", 0, &dict));
-    TRY(tenshm_dict_set(dict, "k", 1, bytes, BYTES, PATIENCE));
+    TRY(tenshm_dict_set(dict, "k", 1, bytes, BYTES, TIMEOUT));
     TRY(tenshm_dict_get(dict, "k", 1, buffer, BYTES, 0, &entry));
-    TRY(tenshm_dict_clear(dict, PATIENCE));
+    TRY(tenshm_dict_clear(dict, TIMEOUT));
     return expect_payload(buffer, entry.size);
 }
 
@@ -189,12 +189,12 @@ static int call(const char *server)
     AUTO(client) *client = NULL;
     AUTO(dataset) *dataset = NULL;
     struct tenshm_answer answer;
-    TRY(tenshm_client_open(server, PATIENCE, &client));
-    TRY(tenshm_client_call(client, &array, 1, PATIENCE, &answer));
+    TRY(tenshm_client_open(server, TIMEOUT, &client));
+    TRY(tenshm_client_call(client, &array, 1, TIMEOUT, &answer));
     expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
     TRY(tenshm_dataset_open("kept", 0, &dataset));
-    TRY(tenshm_client_send_range(client, dataset, &array.name, 1, 0, BYTES, PATIENCE));
-    TRY(tenshm_client_receive(client, PATIENCE, &answer));
+    TRY(tenshm_client_send_range(client, dataset, &array.name, 1, 0, BYTES, TIMEOUT));
+    TRY(tenshm_client_receive(client, TIMEOUT, &answer));
     return expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
 }
 
@@ -222,7 +222,7 @@ static int run_a_pool(void)
     AUTO(pool) *pool = NULL;
     TRY(tenshm_pool_start(&(struct tenshm_pool_options){2, TENSHM_START_FORK, .function = succeed},
                           &pool));
-    return tenshm_pool_join(pool, PATIENCE);
+    return tenshm_pool_join(pool, TIMEOUT);
 }
 
 static int save(void)
@@ -236,7 +236,7 @@ static int load(void)
 {
     AUTO(dataset) *dataset = NULL;
     struct tenshm_source source = {"saved.safetensors.lz4"};
-    TRY(tenshm_dataset_load("loaded", &source, 1, NULL, PATIENCE, &dataset));
+    TRY(tenshm_dataset_load("loaded", &source, 1, NULL, TIMEOUT, &dataset));
     return expect_array(dataset);
 }
 
@@ -249,87 +249,90 @@ static int list_and_collect(void)
     return tenshm_collect(NULL, NULL);
 }
 
-#define SCENE(function)                                                                            \
+#define SCENARIO(function)                                                                         \
     {                                                                                              \
 #function, function                                                                        \
     }
-const struct scene scenes[] = {
-    SCENE(create_open_and_pin),
-    SCENE(create_the_first_object),
-    SCENE(replace_what_is_kept),
-    SCENE(build_once),
-    SCENE(lend_and_redeem),
-    SCENE(create_and_remove_weights),
-    SCENE(replace_kept_weights),
-    SCENE(publish_and_refresh),
-    SCENE(use_the_ring),
-    SCENE(create_a_ring_and_a_queue),
-    SCENE(use_the_queue),
-    SCENE(use_the_dict),
-    SCENE(call_the_server),
-    SCENE(serve_and_call),
-    SCENE(run_a_pool),
-    SCENE(save),
-    SCENE(load),
-    SCENE(list_and_collect),
+const struct scenario scenarios[] = {
+    SCENARIO(create_open_and_pin),
+    SCENARIO(create_the_first_object),
+    SCENARIO(replace_what_is_kept),
+    SCENARIO(build_once),
+    SCENARIO(lend_and_redeem),
+    SCENARIO(create_and_remove_weights),
+    SCENARIO(replace_kept_weights),
+    SCENARIO(publish_and_refresh),
+    SCENARIO(use_the_ring),
+    SCENARIO(create_a_ring_and_a_queue),
+    SCENARIO(use_the_queue),
+    SCENARIO(use_the_dict),
+    SCENARIO(call_the_server),
+    SCENARIO(serve_and_call),
+    SCENARIO(run_a_pool),
+    SCENARIO(save),
+    SCENARIO(load),
+    SCENARIO(list_and_collect),
 };
-const int scene_count = TSM_COUNT(scenes);
+const int scenario_count = TSM_COUNT(scenarios);
 
-/* In a child, so that those who play later have loaded no module and hold nothing extra. */
-static void make_what_lasts(void *unused)
+/*
+ * This runs in a child, so that the scenarios, which are forked later, inherit no loaded module and
+ * no extra hold.
+ */
+static void create_kept_objects(void *unused)
 {
     (void)unused;
     REQUIRE(replace_what_is_kept() == 0 && replace_kept_weights() == 0 && save() == 0);
 }
 
-void stage_build(void)
+void background_start(void)
 {
     array = vector_of("x", TENSHM_U8, BYTES, payload_fill(bytes, BYTES, SEED));
-    stpcpy(stage.folder, "/tmp/tenshm-test-XXXXXX");
-    ck_assert(mkdtemp(stage.folder) && chdir(stage.folder) == 0);
-    child_join(child_start(make_what_lasts, NULL));
-    stage.server = start_echo_server("echo");
+    stpcpy(background.folder, "/tmp/tenshm-test-XXXXXX");
+    ck_assert(mkdtemp(background.folder) && chdir(background.folder) == 0);
+    child_join(child_start(create_kept_objects, NULL));
+    background.server = start_echo_server("echo");
     struct tenshm_queue_options queue = {.redeliver = true, .patient = true};
-    ASSERT_OK(tenshm_queue_create("queue", &queue, &stage.queue));
-    ASSERT_OK(
-        tenshm_ring_create("ring", &(struct tenshm_ring_options){.patient = true}, &stage.ring));
-    ASSERT_OK(tenshm_dict_create("dict", 0, &stage.dict));
-    stage.files = namespace_files();
+    ASSERT_OK(tenshm_queue_create("queue", &queue, &background.queue));
+    ASSERT_OK(tenshm_ring_create("ring", &(struct tenshm_ring_options){.patient = true},
+                                 &background.ring));
+    ASSERT_OK(tenshm_dict_create("dict", 0, &background.dict));
+    background.files = namespace_files();
 }
 
-static void inspect_and_rerun(void *scene)
+static void inspect_and_rerun(void *argument)
 {
     AUTO(dataset) *dataset = NULL;
     AUTO(weights) *weights = NULL;
     REQUIRE(tenshm_dataset_open("kept", 0, &dataset) == 0 && expect_array(dataset) == 0);
     REQUIRE(tenshm_weights_open("weights", 0, &weights) == 0);
     expect_array(tenshm_weights_describe(weights));
-    const struct scene *played = scene;
-    REQUIRE((played->play != save || load() == 0) && played->play() == 0);
+    const struct scenario *scenario = argument;
+    REQUIRE((scenario->run != save || load() == 0) && scenario->run() == 0);
 }
 
-static bool is_tidy(void)
+static bool has_no_leftovers(void)
 {
-    return tenshm_collect(NULL, NULL) == 0 && namespace_files() == stage.files;
+    return tenshm_collect(NULL, NULL) == 0 && namespace_files() == background.files;
 }
 
-void stage_check(const struct scene *scene)
+void background_check(const struct scenario *scenario)
 {
-    child_join(child_start(inspect_and_rerun, (void *)scene));
-    stage.checks++;
-    ASSERT_EVENTUALLY(is_tidy());
+    child_join(child_start(inspect_and_rerun, (void *)scenario));
+    background.checks++;
+    ASSERT_EVENTUALLY(has_no_leftovers());
 }
 
-void stage_strike(void)
+void background_stop(void)
 {
-    ck_assert_int_eq(child_kill(stage.server), SIGKILL);
-    tenshm_ring_close(stage.ring);
-    tenshm_queue_close(stage.queue);
-    tenshm_dict_close(stage.dict);
+    ck_assert_int_eq(child_kill(background.server), SIGKILL);
+    tenshm_ring_close(background.ring);
+    tenshm_queue_close(background.queue);
+    tenshm_dict_close(background.dict);
     ASSERT_OK(tenshm_remove("kept"));
     ASSERT_OK(tenshm_remove("weights"));
-    stage.files = 0;
-    ASSERT_EVENTUALLY(is_tidy());
-    ck_assert_msg(unlink("saved.safetensors.lz4") == 0 && rmdir(stage.folder) == 0,
-                  "files are left in %s", stage.folder);
+    background.files = 0;
+    ASSERT_EVENTUALLY(has_no_leftovers());
+    ck_assert_msg(unlink("saved.safetensors.lz4") == 0 && rmdir(background.folder) == 0,
+                  "files are left in %s", background.folder);
 }

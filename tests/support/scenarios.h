@@ -1,24 +1,30 @@
 /*
- * A small running system, and a scene for each of the library's protocols that a further process
- * plays beside it. The suites cut scenes short, by kills and by shortages.
+ * One scenario for each of the library's protocols, and a small running system, the background, for
+ * the scenarios to use. The suites run a scenario in a child and cut it short, by a kill or a
+ * shortage, and then check that the background has come to no harm.
  */
 #pragma once
 
 #include "fixtures.h"
 
-struct scene {
+struct scenario {
     const char *name;
-    /* Gives the first failure. Closes what it opened either way, and dies of a wrong result. */
-    int (*play)(void);
+    /*
+     * Returns the first error, and closes what it opened either way. A wrong result ends the
+     * process.
+     */
+    int (*run)(void);
 };
-extern const struct scene scenes[];
-extern const int scene_count;
+extern const struct scenario scenarios[];
+extern const int scenario_count;
 
-/* Create the system, and move to a folder of the test's own. */
-void stage_build(void);
+/* Start the background, and move to a folder of the test's own. */
+void background_start(void);
 
-/* Assert that the system works, that `scene` can be played whole, and that nothing is left over. */
-void stage_check(const struct scene *scene);
+/*
+ * Assert that the background works, that `scenario` can run to its end, and that nothing is left.
+ */
+void background_check(const struct scenario *scenario);
 
-/* Close the system, and assert that it leaves nothing. */
-void stage_strike(void);
+/* Stop the background, and assert that it leaves nothing. */
+void background_stop(void);

@@ -21,10 +21,10 @@ _Noreturn void require_failed(const char *condition, const char *file, int line)
     _exit(1);
 }
 
-static glob_t find_files(const char *space)
+static glob_t find_files(const char *ns)
 {
     char pattern[128];
-    snprintf(pattern, sizeof(pattern), "/dev/shm/tenshm.%s.*", space);
+    snprintf(pattern, sizeof(pattern), "/dev/shm/tenshm.%s.*", ns);
     glob_t found = {0};
     glob(pattern, 0, NULL, &found);
     return found;
@@ -63,17 +63,17 @@ uint64_t private_bytes(pid_t pid)
 
 static void enter_namespace(void)
 {
-    char space[64];
-    snprintf(space, sizeof(space), "test-%d-%d", runner, getpid());
-    setenv("TENSHM_NAMESPACE", space, 1);
+    char ns[64];
+    snprintf(ns, sizeof(ns), "test-%d-%d", runner, getpid());
+    setenv("TENSHM_NAMESPACE", ns, 1);
 }
 
 /* Runs in the runner, because a test that fails never reaches its own teardown. */
 static void empty_namespaces(void)
 {
-    char spaces[64];
-    snprintf(spaces, sizeof(spaces), "test-%d-*", runner);
-    glob_t found = find_files(spaces);
+    char pattern[64];
+    snprintf(pattern, sizeof(pattern), "test-%d-*", runner);
+    glob_t found = find_files(pattern);
     for (size_t i = 0; i < found.gl_pathc; i++)
         unlink(found.gl_pathv[i]);
     globfree(&found);

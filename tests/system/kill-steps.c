@@ -1,8 +1,8 @@
 /*
- * A kill at each step of every protocol. Most steps are system calls, so a traced child plays each
- * scene and is killed before its first, then before its second, and so on. Steps that are only
- * stores to shared memory have fault points instead, which tests/system/fault-points keeps track
- * of.
+ * Kills a process at each step of every protocol. Most steps are system calls, so a traced child
+ * runs each scenario, and is killed before its first call, then before its second, and so on. Steps
+ * that are only stores to shared memory have fault points instead, which tests/system/fault-points
+ * keeps track of.
  */
 #include <sched.h>
 #include <signal.h>
@@ -11,16 +11,16 @@
 
 #include "tests/support/scenarios.h"
 
-static void play_traced(void *scene)
+static void run_traced(void *scenario)
 {
     REQUIRE(ptrace(PTRACE_TRACEME, 0, NULL, NULL) == 0 && raise(SIGSTOP) == 0);
-    REQUIRE(((const struct scene *)scene)->play() == 0);
+    REQUIRE(((const struct scenario *)scenario)->run() == 0);
 }
 
-/* False if the scene ended first. */
-static bool kill_before_call(const struct scene *scene, unsigned call)
+/* Returns false if the scenario ended before that call. */
+static bool kill_before_call(const struct scenario *scenario, unsigned call)
 {
-    pid_t child = child_start(play_traced, (void *)scene);
+    pid_t child = child_start(run_traced, (void *)scenario);
     int status;
     REQUIRE(waitpid(child, &status, 0) == child && WIFSTOPPED(status));
     REQUIRE(ptrace(PTRACE_SETOPTIONS, child, NULL, (long)PTRACE_O_TRACESYSGOOD) == 0);
@@ -30,7 +30,7 @@ static bool kill_before_call(const struct scene *scene, unsigned call)
         REQUIRE(ptrace(PTRACE_SYSCALL, child, NULL, pending) == 0);
         REQUIRE(waitpid(child, &status, 0) == child);
         if (!WIFSTOPPED(status)) {
-            ck_assert_msg(status == 0, "%s ended with 0x%x", scene->name, (unsigned)status);
+            ck_assert_msg(status == 0, "%s ended with 0x%x", scenario->name, (unsigned)status);
             return false;
         }
         pending = WSTOPSIG(status) == (SIGTRAP | 0x80) ? 0 : WSTOPSIG(status);
@@ -41,16 +41,19 @@ static bool kill_before_call(const struct scene *scene, unsigned call)
 
 START_TEST(a_kill_at_any_system_call_harms_nobody_and_leaves_nothing)
 {
-    /* On one core, a stop costs no wake-up of another, and no step moves to a helper thread. */
+    /*
+     * On one core, a ptrace stop need not wake another core, and the library starts no helper
+     * thread, whose calls would not be traced.
+     */
     cpu_set_t core = {0};
     CPU_SET(sched_getcpu(), &core);
     ck_assert_int_eq(sched_setaffinity(0, sizeof(core), &core), 0);
-    stage_build();
+    background_start();
     unsigned call = 0;
-    while (kill_before_call(&scenes[_i], call++))
-        stage_check(&scenes[_i]);
+    while (kill_before_call(&scenarios[_i], call++))
+        background_check(&scenarios[_i]);
     ck_assert_uint_gt(call, 10);
-    stage_strike();
+    background_stop();
 }
 END_TEST
 
@@ -100,9 +103,9 @@ int main(void)
 {
     if (!can_trace())
         skip_suite("this process may not trace its children");
-    TCase *tests = test_case("steps");
+    TCase *tests = test_case("kill-steps");
     tcase_add_loop_test(tests, a_kill_at_any_system_call_harms_nobody_and_leaves_nothing, 0,
-                        scene_count);
+                        scenario_count);
     if (HAVE_FAULT_POINTS) {
         tcase_add_test(tests, a_client_killed_as_it_asks_leaves_its_seat_free);
         tcase_add_test(tests, a_server_killed_before_it_answers_gives_no_answer);

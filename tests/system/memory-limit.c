@@ -1,4 +1,7 @@
-/* Less memory than /dev/shm promises: in a real cgroup, and with the kernel's files made up. */
+/*
+ * Having less memory than /dev/shm has space: in a real cgroup, and with fake files in /proc and
+ * /sys.
+ */
 #include <fcntl.h>
 #include <limits.h>
 #include <sys/mount.h>
@@ -95,13 +98,13 @@ START_TEST(cached_files_make_way)
 }
 END_TEST
 
-/* ---- Made-up machines, each with room for 20 MiB ---- */
+/* ---- Fake machines, each with 20 MiB free ---- */
 
-#define ROOMY "MemAvailable: 9000000 kB\n"
+#define PLENTY "MemAvailable: 9000000 kB\n"
 
 struct machine {
     const char *meminfo, *entries;
-    const char *culprit;
+    const char *message;
     const char *files[8][2]; /* Under /sys/fs/cgroup. */
     const char *arcstats;
 };
@@ -112,13 +115,13 @@ static const struct machine machines[] = {
     {"MemAvailable: 1000 kB\n", "0::/\n", "the machine has 21024000 free",
      .arcstats = "name   type data\nc_min  4    1\nsize   4    20000000\ndata_size 4 2\n"},
     /* Nothing says how much of the usage is cache, as under gVisor. */
-    {ROOMY,
+    {PLENTY,
      "5:memory:/\n",
      "leaves 21000000",
      {{"memory/memory.limit_in_bytes", "21000000\n"},
       {"memory/memory.usage_in_bytes", "20000000\n"}}},
     /* The limit is above the process's cgroup, and caches count as free. */
-    {ROOMY,
+    {PLENTY,
      "0::/pod/box\n",
      "/pod/memory.max leaves 21000000",
      {{"pod/box/memory.max", "max\n"},
@@ -127,19 +130,19 @@ static const struct machine machines[] = {
       {"pod/memory.stat",
        "file 90000000\ninactive_file 5000000\nactive_file 6000000\nslab_reclaimable 7000000\n"}}},
     /* A container with a cgroup namespace, and a limit on swap. */
-    {ROOMY "SwapFree: 9000000 kB\n",
+    {PLENTY "SwapFree: 9000000 kB\n",
      "0::/\n",
      "/sys/fs/cgroup/memory.max leaves 21000000",
      {{"memory.max", "10000000\n"},
       {"memory.swap.max", "15000000\n"},
       {"memory.swap.current", "4000000\n"}}},
     /* No limit on swap, but little of it. */
-    {ROOMY "SwapFree: 1000 kB\n",
+    {PLENTY "SwapFree: 1000 kB\n",
      "0::/pod\n",
      "leaves 21024000",
      {{"pod/memory.max", "20000000\n"}, {"pod/memory.swap.max", "max\n"}}},
     /* Version 1, in a container that is told its path on the host. */
-    {ROOMY "SwapFree: 9000000 kB\n",
+    {PLENTY "SwapFree: 9000000 kB\n",
      "5:memory:/docker/1f\n0::/\n",
      "/memory/memory.limit_in_bytes leaves 21000000",
      {{"memory/memory.limit_in_bytes", "50000000\n"},
@@ -150,7 +153,7 @@ static const struct machine machines[] = {
 };
 
 /* Only this process sees the mounts. */
-static bool pretend(const struct machine *machine)
+static bool fake_machine(const struct machine *machine)
 {
     const char *top = "/sys/fs/cgroup";
     const char *folders[] = {"memory",
@@ -172,11 +175,11 @@ static bool pretend(const struct machine *machine)
     return done;
 }
 
-static bool can_pretend(void)
+static bool can_fake_machine(void)
 {
     pid_t probe = fork();
     if (probe == 0)
-        _exit(!pretend(machines));
+        _exit(!fake_machine(machines));
     int status;
     return probe > 0 && waitpid(probe, &status, 0) == probe && status == 0;
 }
@@ -184,8 +187,8 @@ static bool can_pretend(void)
 START_TEST(only_what_cannot_fit_is_refused)
 {
     struct tenshm_dataset *dataset;
-    ck_assert(pretend(&machines[_i]));
-    ASSERT_FAILS(reserve(21, &dataset), ENOSPC, machines[_i].culprit);
+    ck_assert(fake_machine(&machines[_i]));
+    ASSERT_FAILS(reserve(21, &dataset), ENOSPC, machines[_i].message);
     ASSERT_OK(reserve(20, &dataset));
     ck_assert(umount("/proc") == 0); /* The sanitizers read it at exit. */
 }
@@ -193,9 +196,9 @@ END_TEST
 
 int main(void)
 {
-    if (!can_pretend())
+    if (!can_fake_machine())
         skip_suite("these need root, for mounts and a cgroup of their own");
-    TCase *tests = test_case("headroom");
+    TCase *tests = test_case("memory-limit");
     tcase_add_loop_test(tests, only_what_cannot_fit_is_refused, 0, TSM_COUNT(machines));
     if (SANITIZED || !make_cgroup()) {
         puts("skipped: the tests that need a memory cgroup of their own, and no sanitizer");

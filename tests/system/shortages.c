@@ -1,6 +1,6 @@
 /*
- * Running out of everything. Each scene is played with nothing to spare, then with a little more,
- * until it gets through, so that each of its requests for the resource fails in turn.
+ * Running out of each resource. Each scenario is run with nothing to spare, then with a little
+ * more, until it succeeds. So each of its requests for the resource fails in turn.
  */
 #include <fcntl.h>
 #include <sys/mount.h>
@@ -18,12 +18,12 @@ enum { RAN_SHORT = 9, MOST_DESCRIPTORS = 256, MESSAGE_BYTES = 512 };
 struct shortage {
     const char *remedy; /* The message must name it. */
     void (*impose)(uint64_t spare);
-    void (*lift)(void); /* Where ending the process is not enough. */
+    void (*lift)(void); /* It may be NULL, if the shortage ends with the process. */
 };
 
 struct attempt {
     const struct shortage *shortage;
-    const struct scene *scene;
+    const struct scenario *scenario;
     uint64_t spare;
     char *message; /* In shared memory, as the child may be unable to write to a file. */
 };
@@ -94,12 +94,12 @@ static void empty_shm(void)
     unlink("/dev/shm/filler");
 }
 
-static void play_short(void *argument)
+static void run_with_shortage(void *argument)
 {
     const struct attempt *attempt = argument;
     unsigned descriptors = open_descriptors();
     attempt->shortage->impose(attempt->spare);
-    int code = attempt->scene->play();
+    int code = attempt->scenario->run();
     bool explained = code == 0 || strstr(tenshm_error(), attempt->shortage->remedy);
     bool leaked = open_descriptors() != descriptors;
     snprintf(attempt->message, MESSAGE_BYTES, "%s",
@@ -107,65 +107,66 @@ static void play_short(void *argument)
     _exit(!explained || leaked ? 1 : code < 0 ? RAN_SHORT : 0);
 }
 
-/* Whether it failed. */
+/* Returns whether the scenario failed for lack of the resource. */
 static bool runs_short(struct attempt attempt)
 {
     int status;
-    pid_t child = child_start(play_short, &attempt);
+    pid_t child = child_start(run_with_shortage, &attempt);
     REQUIRE(waitpid(child, &status, 0) == child);
     if (attempt.shortage->lift)
         attempt.shortage->lift();
     ck_assert_msg(status == 0 || (WIFEXITED(status) && WEXITSTATUS(status) == RAN_SHORT),
-                  "%s, with %d to spare, ended with 0x%x: %s", attempt.scene->name,
+                  "%s, with %d to spare, ended with 0x%x: %s", attempt.scenario->name,
                   (int)attempt.spare, (unsigned)status, attempt.message);
-    stage_check(attempt.scene);
+    background_check(attempt.scenario);
     return status != 0;
 }
 
-static void play_every_scene(struct shortage shortage)
+static void run_every_scenario(struct shortage shortage)
 {
     unsigned failures = 0;
     char *message = shared_memory(MESSAGE_BYTES);
-    stage_build();
-    for (const struct scene *scene = scenes; scene < scenes + scene_count; scene++)
-        for (uint64_t spare = 0; runs_short((struct attempt){&shortage, scene, spare, message});
+    background_start();
+    for (const struct scenario *scenario = scenarios; scenario < scenarios + scenario_count;
+         scenario++)
+        for (uint64_t spare = 0; runs_short((struct attempt){&shortage, scenario, spare, message});
              spare++) {
-            ck_assert_msg(spare < 100, "%s never has enough", scene->name);
+            ck_assert_msg(spare < 100, "%s never has enough", scenario->name);
             failures++;
         }
     ck_assert_uint_gt(failures, 0);
-    stage_strike();
+    background_stop();
 }
 
 START_TEST(descriptors_run_out)
 {
-    play_every_scene((struct shortage){"ulimit -n", limit_descriptors});
+    run_every_scenario((struct shortage){"ulimit -n", limit_descriptors});
 }
 END_TEST
 
 START_TEST(address_space_runs_out)
 {
-    play_every_scene((struct shortage){"ulimit -v", limit_addresses});
+    run_every_scenario((struct shortage){"ulimit -v", limit_addresses});
 }
 END_TEST
 
 START_TEST(the_limit_on_file_sizes_is_met)
 {
-    play_every_scene((struct shortage){"ulimit -f", limit_file_size});
+    run_every_scenario((struct shortage){"ulimit -f", limit_file_size});
 }
 END_TEST
 
 START_TEST(processes_run_out)
 {
     ck_assert(enter_pod(64));
-    play_every_scene((struct shortage){"ulimit -u", limit_processes});
+    run_every_scenario((struct shortage){"ulimit -u", limit_processes});
 }
 END_TEST
 
 START_TEST(shm_runs_out)
 {
     ck_assert(enter_pod(24));
-    play_every_scene((struct shortage){"--shm-size", fill_shm, empty_shm});
+    run_every_scenario((struct shortage){"--shm-size", fill_shm, empty_shm});
 }
 END_TEST
 

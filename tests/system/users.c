@@ -16,9 +16,19 @@
 #include "tests/support/fixtures.h"
 #include "tests/support/payload.h"
 
-enum { STRANGER = 65533, SHM_MEBIBYTES = 16 };
+enum { OTHER_USER = 65533, SHM_MEBIBYTES = 16 };
 
-enum obstacle { SHUT_FILE, OPEN_FILE, LOCKED_FILE, LEASED_FILE, LINK, FOLDER, FIFO, SOCKET, KINDS };
+enum obstacle {
+    PRIVATE_FILE,
+    WRITABLE_FILE,
+    LOCKED_FILE,
+    LEASED_FILE,
+    LINK,
+    FOLDER,
+    FIFO,
+    SOCKET,
+    KINDS
+};
 
 struct path {
     char text[108];
@@ -35,7 +45,10 @@ __attribute__((format(printf, 1, 2))) static struct path path_of(const char *for
     return path;
 }
 
-/* The test and its keeper stay uid 0, but permissions bind them as they bind anyone. */
+/*
+ * Drop root's privileges, so that permissions bind the test and its keeper although they stay uid
+ * 0.
+ */
 static void become_ordinary(void)
 {
     REQUIRE(use_private_shm(SHM_MEBIBYTES));
@@ -46,20 +59,20 @@ static void become_ordinary(void)
     REQUIRE(syscall(SYS_capset, &header, sets) == 0);
 }
 
-static const char *space(void)
+static const char *test_namespace(void)
 {
     return getenv("TENSHM_NAMESPACE");
 }
 
-static void become_stranger(void)
+static void become_other_user(void)
 {
-    REQUIRE(setgid(STRANGER) == 0 && setuid(STRANGER) == 0);
+    REQUIRE(setgid(OTHER_USER) == 0 && setuid(OTHER_USER) == 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* A change of user clears it. */
     umask(0);
 }
 
-/* What a stranger does to a path, and goes on doing until it is killed. */
-struct deed {
+/* What the other user does to a path, and keeps doing until it is killed. */
+struct interference {
     struct path path;
     enum obstacle obstacle;
     struct gate done;
@@ -67,7 +80,7 @@ struct deed {
 
 static bool plant_file(const char *path, enum obstacle obstacle)
 {
-    int fd = open(path, O_CREAT | O_RDWR | O_CLOEXEC, obstacle == SHUT_FILE ? 0600 : 0666);
+    int fd = open(path, O_CREAT | O_RDWR | O_CLOEXEC, obstacle == PRIVATE_FILE ? 0600 : 0666);
     if (obstacle == LEASED_FILE)
         return signal(SIGIO, SIG_IGN) != SIG_ERR && fcntl(fd, F_SETLEASE, F_WRLCK) == 0;
     if (obstacle == LOCKED_FILE)
@@ -101,31 +114,31 @@ static bool plant_obstacle(const char *path, enum obstacle obstacle)
 
 static void plant_and_stay(void *argument)
 {
-    const struct deed *deed = argument;
-    become_stranger();
-    REQUIRE(plant_obstacle(deed->path.text, deed->obstacle));
-    gate_open(&deed->done);
+    const struct interference *interference = argument;
+    become_other_user();
+    REQUIRE(plant_obstacle(interference->path.text, interference->obstacle));
+    gate_open(&interference->done);
     for (;;)
         pause();
 }
 
 static void lock_and_stay(void *argument)
 {
-    const struct deed *deed = argument;
-    become_stranger();
-    int fd = open(deed->path.text, O_RDONLY | O_CLOEXEC);
+    const struct interference *interference = argument;
+    become_other_user();
+    int fd = open(interference->path.text, O_RDONLY | O_CLOEXEC);
     REQUIRE(fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK}) == 0);
-    gate_open(&deed->done);
+    gate_open(&interference->done);
     pause();
 }
 
-static pid_t start_stranger(void (*body)(void *), struct path path, enum obstacle obstacle)
+static pid_t start_other_user(void (*body)(void *), struct path path, enum obstacle obstacle)
 {
-    struct deed deed = {path, obstacle, gate_new()};
-    pid_t stranger = child_start(body, &deed);
-    close(deed.done.fds[1]);
-    gate_wait(&deed.done);
-    return stranger;
+    struct interference interference = {path, obstacle, gate_new()};
+    pid_t other = child_start(body, &interference);
+    close(interference.done.fds[1]);
+    gate_wait(&interference.done);
+    return other;
 }
 
 static size_t count_ours(const char *pattern)
@@ -142,12 +155,15 @@ static size_t count_ours(const char *pattern)
 
 static void take_the_keepers_names(enum obstacle obstacle)
 {
-    start_stranger(plant_and_stay, path_of("tenshm-keeper.0.%s", space()), obstacle);
-    start_stranger(plant_and_stay, path_of("tenshm-keeper.0.%s.0", space()), obstacle);
-    start_stranger(plant_and_stay, path_of("tenshm-post.0.%s", space()), obstacle);
+    start_other_user(plant_and_stay, path_of("tenshm-keeper.0.%s", test_namespace()), obstacle);
+    start_other_user(plant_and_stay, path_of("tenshm-keeper.0.%s.0", test_namespace()), obstacle);
+    start_other_user(plant_and_stay, path_of("tenshm-post.0.%s", test_namespace()), obstacle);
 }
 
-/* Only the keeper that locked it knows that it is locked. */
+/*
+ * Only the keeper that pinned a dataset reports it as pinned, so this shows that both requests
+ * reached the same one.
+ */
 static struct tenshm_dataset *create_pinned(const char *name)
 {
     struct tenshm_dataset *dataset = create_number(name, 7, 0);
@@ -167,10 +183,10 @@ END_TEST
 
 START_TEST(keeper_stays_the_only_one_when_its_names_come_free)
 {
-    take_the_keepers_names(SHUT_FILE);
+    take_the_keepers_names(PRIVATE_FILE);
     struct tenshm_dataset *first = create_pinned("first");
-    REQUIRE(unlink(path_of("tenshm-keeper.0.%s", space()).text) == 0);
-    REQUIRE(unlink(path_of("tenshm-post.0.%s", space()).text) == 0);
+    REQUIRE(unlink(path_of("tenshm-keeper.0.%s", test_namespace()).text) == 0);
+    REQUIRE(unlink(path_of("tenshm-post.0.%s", test_namespace()).text) == 0);
     create_pinned("second");
     ck_assert_uint_eq(tenshm_dataset_pinned(first), TENSHM_PIN_RAM);
     ck_assert_uint_eq(count_ours("tenshm-keeper.*"), 1);
@@ -183,9 +199,9 @@ static void pin_a_kept_dataset(void *unused)
     REQUIRE(tenshm_dataset_pin(create_number(NULL, 7, TENSHM_KEEP), TENSHM_PIN_RAM, 0) == 0);
 }
 
-START_TEST(crowd_agrees_on_one_keeper_and_replaces_a_dead_one)
+START_TEST(many_processes_agree_on_one_keeper_and_replace_a_dead_one)
 {
-    take_the_keepers_names(SHUT_FILE);
+    take_the_keepers_names(PRIVATE_FILE);
     for (int round = 0; round < 5; round++) {
         run_children(16, pin_a_kept_dataset, NULL);
         ck_assert_uint_eq(count_ours("tenshm-keeper.*"), 1);
@@ -197,7 +213,7 @@ END_TEST
 
 static void try_every_file(void *expected)
 {
-    become_stranger();
+    become_other_user();
     glob_t found = {0};
     REQUIRE(glob("/dev/shm/*", 0, NULL, &found) == 0 && found.gl_pathc == *(size_t *)expected);
     for (size_t i = 0; i < found.gl_pathc; i++) {
@@ -220,7 +236,7 @@ START_TEST(nothing_is_open_to_others_whatever_the_umask)
     ASSERT_OK(tenshm_ring_create("ring", NULL, &ring));
     ASSERT_OK(tenshm_queue_create("queue", NULL, &queue));
     ASSERT_OK(tenshm_dict_create("dict", 0, &dict));
-    size_t files = namespace_files() + 2; /* The keeper's. */
+    size_t files = namespace_files() + 2; /* The keeper has two. */
     child_join(child_start(try_every_file, &files));
 }
 END_TEST
@@ -229,7 +245,7 @@ START_TEST(planted_name_is_refused_and_troubles_no_other)
 {
     struct tenshm_dataset *dataset;
     struct tenshm_queue *queue;
-    start_stranger(plant_and_stay, path_of("tenshm.%s.data", space()), _i);
+    start_other_user(plant_and_stay, path_of("tenshm.%s.data", test_namespace()), _i);
     ASSERT_FAILS(tenshm_dataset_open("data", 0, &dataset), EACCES, "another user");
     ASSERT_FAILS(tenshm_queue_open("data", 0, &queue), EACCES, "another user");
     ASSERT_FAILS(tenshm_remove("data"), EACCES, "another user");
@@ -242,23 +258,23 @@ START_TEST(planted_name_is_refused_and_troubles_no_other)
 }
 END_TEST
 
-static void publish_as_stranger(void *name)
+static void publish_as_other_user(void *name)
 {
-    become_stranger();
+    become_other_user();
     create_number(name, 13, TENSHM_KEEP | TENSHM_PUBLIC);
 }
 
-static void lure_into_listing(void *unused)
+static void plant_a_name_with_a_colon(void *unused)
 {
     (void)unused;
-    publish_as_stranger("theirs:lure");
-    REQUIRE(plant_file(path_of("tenshm.%s.theirs:lure", space()).text, SHUT_FILE));
+    publish_as_other_user("theirs:lure");
+    REQUIRE(plant_file(path_of("tenshm.%s.theirs:lure", test_namespace()).text, PRIVATE_FILE));
 }
 
 START_TEST(listing_shows_only_ones_own)
 {
-    child_join(child_start(publish_as_stranger, "data"));
-    child_join(child_start(lure_into_listing, NULL));
+    child_join(child_start(publish_as_other_user, "data"));
+    child_join(child_start(plant_a_name_with_a_colon, NULL));
     TSM_AUTO_FREE struct tenshm_object *objects = NULL;
     size_t count;
     ASSERT_OK(tenshm_list(&objects, &count));
@@ -270,8 +286,8 @@ START_TEST(nobody_publishes_under_anothers_uid)
 {
     struct tenshm_dataset *dataset;
     struct tenshm_object object;
-    child_join(child_start(publish_as_stranger, "1000:data"));
-    child_join(child_start(publish_as_stranger, "65533:data"));
+    child_join(child_start(publish_as_other_user, "1000:data"));
+    child_join(child_start(publish_as_other_user, "65533:data"));
     ASSERT_FAILS(tenshm_dataset_open("1000:data", 0, &dataset), EACCES, "uid 65533, not 1000");
     ASSERT_FAILS(tenshm_inspect("1000:data", &object), EACCES, "uid 65533, not 1000");
     ck_assert_int_eq(open_number("65533:data"), 13);
@@ -281,7 +297,7 @@ END_TEST
 START_TEST(once_never_takes_anothers_dataset_for_its_own)
 {
     struct tenshm_dataset *dataset;
-    child_join(child_start(publish_as_stranger, "team:data"));
+    child_join(child_start(publish_as_other_user, "team:data"));
     ASSERT_FAILS(tenshm_dataset_once("team:data", NULL, NULL, NULL, NULL, 0, &dataset), EACCES,
                  "another user");
 }
@@ -290,7 +306,7 @@ END_TEST
 static void share_a_queue(void *unused)
 {
     (void)unused;
-    become_stranger();
+    become_other_user();
     struct tenshm_queue *queue;
     struct tenshm_queue_options options = {.flags = TENSHM_KEEP};
     REQUIRE(tenshm_queue_create("team:jobs", &options, &queue) == 0);
@@ -312,12 +328,12 @@ END_TEST
 
 START_TEST(readers_locks_stop_neither_replacing_nor_removing)
 {
-    struct path path = path_of("tenshm.%s.data", space());
+    struct path path = path_of("tenshm.%s.data", test_namespace());
     tenshm_dataset_close(create_number("data", 1, TENSHM_KEEP | TENSHM_PUBLIC));
-    start_stranger(lock_and_stay, path, 0);
+    start_other_user(lock_and_stay, path, 0);
     ck_assert_int_eq(open_number("data"), 1);
     tenshm_dataset_close(create_number("data", 2, TENSHM_KEEP | TENSHM_PUBLIC | TENSHM_REPLACE));
-    start_stranger(lock_and_stay, path, 0);
+    start_other_user(lock_and_stay, path, 0);
     ck_assert_int_eq(open_number("data"), 2);
     ASSERT_OK(tenshm_remove("data"));
     ck_assert_uint_eq(namespace_files() + count_ours("tenshm-remover.*"), 0);
@@ -331,7 +347,8 @@ START_TEST(weights_pass_over_planted_versions)
     struct tenshm_weights *weights;
     ASSERT_OK(tenshm_weights_create("policy", &array, 1, NULL, &weights));
     uint64_t id = tenshm_weights_id(weights);
-    start_stranger(plant_and_stay, path_of("tenshm.%s..%016" PRIx64 ".1", space(), id), SHUT_FILE);
+    start_other_user(plant_and_stay, path_of("tenshm.%s..%016" PRIx64 ".1", test_namespace(), id),
+                     PRIVATE_FILE);
     number = 8;
     ASSERT_OK(tenshm_weights_publish(weights, &array, 1, NULL));
     ck_assert_int_eq(number_in(tenshm_weights_describe(weights)), 8);
@@ -339,12 +356,13 @@ START_TEST(weights_pass_over_planted_versions)
 }
 END_TEST
 
-/* The stranger is a forked child, and would hold the dataset if it stayed. */
-static void take_the_anchors_name(const struct tenshm_dataset *dataset, enum obstacle obstacle)
+/* The other user's process is a forked child, and would hold the dataset if it stayed alive. */
+static void take_the_lifetime_links_name(const struct tenshm_dataset *dataset,
+                                         enum obstacle obstacle)
 {
     uint64_t id = tenshm_dataset_id(dataset);
-    struct path anchor = path_of("tenshm.%s..%016" PRIx64, space(), id);
-    child_kill(start_stranger(plant_and_stay, anchor, obstacle));
+    struct path link = path_of("tenshm.%s..%016" PRIx64, test_namespace(), id);
+    child_kill(start_other_user(plant_and_stay, link, obstacle));
 }
 
 static void lend(void *lent)
@@ -352,11 +370,11 @@ static void lend(void *lent)
     REQUIRE(tenshm_lend("lent", tenshm_dataset_id(lent), "carrier", &(struct tenshm_loan){0}) == 0);
 }
 
-START_TEST(loans_last_as_their_carrier_does_whatever_has_its_anchors_name)
+START_TEST(loans_last_as_their_carrier_does_whatever_has_its_lifetime_links_name)
 {
     struct tenshm_dataset *lent = create_number("lent", 1, 0),
                           *carrier = create_number("carrier", 2, 0);
-    take_the_anchors_name(carrier, _i);
+    take_the_lifetime_links_name(carrier, _i);
     run_children(8, lend, lent);
     tenshm_dataset_close(lent);
     ASSERT_OK(tenshm_collect(NULL, NULL));
@@ -367,13 +385,13 @@ START_TEST(loans_last_as_their_carrier_does_whatever_has_its_anchors_name)
 }
 END_TEST
 
-START_TEST(draft_is_shared_whatever_has_its_anchors_name)
+START_TEST(draft_is_shared_whatever_has_its_lifetime_links_name)
 {
     struct tenshm_array array = vector_of("number", TENSHM_I32, 1, &(int){7});
     struct tenshm_dataset *draft;
     const char *name;
     ASSERT_OK(tenshm_dataset_declare("data", &array, 1, NULL, &draft));
-    take_the_anchors_name(draft, SHUT_FILE);
+    take_the_lifetime_links_name(draft, PRIVATE_FILE);
     ASSERT_OK(tenshm_dataset_draft_name(draft, &name));
     ck_assert_int_eq(open_number(name), 7);
     ASSERT_OK(tenshm_dataset_publish(draft));
@@ -381,15 +399,15 @@ START_TEST(draft_is_shared_whatever_has_its_anchors_name)
 }
 END_TEST
 
-struct crowd {
+struct counts {
     atomic_int builds, served;
 };
-enum { CROWD = 8 };
+enum { CALLERS = 8 };
 
-static int build_slowly(void *crowd, const char *name, const struct tenshm_dataset_options *options,
-                        struct tenshm_dataset **out)
+static int build_slowly(void *counts, const char *name,
+                        const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
 {
-    ((struct crowd *)crowd)->builds++;
+    ((struct counts *)counts)->builds++;
     usleep(50000);
     struct tenshm_array array = vector_of("number", TENSHM_I32, 1, &(int){7});
     return tenshm_dataset_declare(name, &array, 1, options, out);
@@ -397,28 +415,28 @@ static int build_slowly(void *crowd, const char *name, const struct tenshm_datas
 
 static void ask_once(void *argument)
 {
-    struct crowd *crowd = argument;
+    struct counts *counts = argument;
     struct tenshm_dataset *dataset;
-    REQUIRE(tenshm_dataset_once("data", NULL, build_slowly, crowd, NULL, 20, &dataset) == 0);
+    REQUIRE(tenshm_dataset_once("data", NULL, build_slowly, counts, NULL, 20, &dataset) == 0);
     REQUIRE(number_in(dataset) == 7);
-    for (crowd->served++; crowd->served < CROWD;)
+    for (counts->served++; counts->served < CALLERS;)
         usleep(1000);
 }
 
-START_TEST(once_builds_once_whatever_has_its_rooms_name)
+START_TEST(once_builds_once_whatever_has_its_elections_name)
 {
-    struct crowd *crowd = shared_memory(sizeof(*crowd));
-    start_stranger(plant_and_stay, path_of("tenshm.%s..once.data", space()), _i);
-    start_stranger(plant_and_stay, path_of("tenshm.%s..once.data@0", space()), _i);
-    run_children(CROWD, ask_once, crowd);
-    ck_assert_int_eq(crowd->builds, 1);
+    struct counts *counts = shared_memory(sizeof(*counts));
+    start_other_user(plant_and_stay, path_of("tenshm.%s..once.data", test_namespace()), _i);
+    start_other_user(plant_and_stay, path_of("tenshm.%s..once.data@0", test_namespace()), _i);
+    run_children(CALLERS, ask_once, counts);
+    ck_assert_int_eq(counts->builds, 1);
     ASSERT_EVENTUALLY(count_ours("tenshm.*") == 0);
 }
 END_TEST
 
 static bool has_a_second_user(void)
 {
-    return geteuid() == 0 && seteuid(STRANGER) == 0 && seteuid(0) == 0;
+    return geteuid() == 0 && seteuid(OTHER_USER) == 0 && seteuid(0) == 0;
 }
 
 int main(void)
@@ -429,7 +447,7 @@ int main(void)
     tcase_add_checked_fixture(tests, become_ordinary, NULL);
     tcase_add_loop_test(tests, keeper_works_whatever_has_its_names, 0, KINDS);
     tcase_add_test(tests, keeper_stays_the_only_one_when_its_names_come_free);
-    tcase_add_test(tests, crowd_agrees_on_one_keeper_and_replaces_a_dead_one);
+    tcase_add_test(tests, many_processes_agree_on_one_keeper_and_replace_a_dead_one);
     tcase_add_test(tests, nothing_is_open_to_others_whatever_the_umask);
     tcase_add_loop_test(tests, planted_name_is_refused_and_troubles_no_other, 0, KINDS);
     tcase_add_test(tests, listing_shows_only_ones_own);
@@ -438,9 +456,9 @@ int main(void)
     tcase_add_test(tests, channel_that_another_user_can_write_is_refused);
     tcase_add_test(tests, readers_locks_stop_neither_replacing_nor_removing);
     tcase_add_test(tests, weights_pass_over_planted_versions);
-    tcase_add_loop_test(tests, loans_last_as_their_carrier_does_whatever_has_its_anchors_name, 0,
-                        KINDS);
-    tcase_add_test(tests, draft_is_shared_whatever_has_its_anchors_name);
-    tcase_add_loop_test(tests, once_builds_once_whatever_has_its_rooms_name, 0, KINDS);
+    tcase_add_loop_test(
+        tests, loans_last_as_their_carrier_does_whatever_has_its_lifetime_links_name, 0, KINDS);
+    tcase_add_test(tests, draft_is_shared_whatever_has_its_lifetime_links_name);
+    tcase_add_loop_test(tests, once_builds_once_whatever_has_its_elections_name, 0, KINDS);
     return run_case(tests);
 }

@@ -1,7 +1,8 @@
 /*
- * Two whole systems, or troupes, share a namespace and its keeper. Any actor may be stopped. In the
- * doomed troupe any may be killed too; in the steady one only some workers, so that the others live
- * long enough to show a leak. What is true is in the ledger, plain memory that all of them share.
+ * Two whole systems, the groups, share a namespace and its keeper. Any of their processes may be
+ * stopped. In the volatile group any may be killed too. In the stable group only some workers are,
+ * so that the other processes live long enough to show a leak. Results are checked against the
+ * ground truth, which is plain memory that all of them share.
  */
 #pragma once
 
@@ -18,50 +19,50 @@ struct model {
     float second[OUTPUTS][HIDDEN], second_bias[OUTPUTS];
 };
 
-enum role { TRAINER, SERVER, PRODUCER, CONSUMER, READER, LOADER, OUTSIDER, WORKER, ROLES };
-enum { WORKERS = 4, CAST = WORKER + WORKERS, STEADY = 0, DOOMED = 1, TROUPES = 2 };
+enum role { TRAINER, SERVER, PRODUCER, CONSUMER, READER, LOADER, OUTSIDE_READER, WORKER, ROLES };
+enum { WORKERS = 4, GROUP_SIZE = WORKER + WORKERS, STABLE = 0, VOLATILE = 1, GROUPS = 2 };
 
-struct troupe {
+struct group_truth {
     struct model models[KEPT_VERSIONS]; /* By version. Written before that is published. */
     atomic_bool seen[MOST_JOBS];        /* By job id. */
-    atomic_ullong checks[ROLES];        /* Rounds of work that each role has finished. */
+    atomic_ullong rounds[ROLES];        /* Rounds of work that each role has finished. */
 };
 
-struct actor {
-    unsigned troupe;
+struct chaos_process {
+    unsigned group;
     enum role role;
-    bool immortal;
+    bool never_killed;
     uint64_t seed;
     atomic_int pid;
     atomic_bool ready;
-    double resume_at; /* If it is stopped. */
+    double resume_at; /* When to resume it, or 0 if it is not stopped. */
 };
 
-struct ledger {
+struct ground_truth {
     int device;
-    atomic_bool resting; /* Nobody starts new work. */
+    atomic_bool paused; /* While this is set, nobody starts new work. */
     float data[DATA_ROWS][INPUTS];
-    struct actor actors[TROUPES * CAST];
-    struct troupe troupes[TROUPES];
+    struct chaos_process processes[GROUPS * GROUP_SIZE];
+    struct group_truth groups[GROUPS];
 };
-extern struct ledger *ledger;
+extern struct ground_truth *truth;
 
 /* ---- roles.c ---- */
 
-struct name {
+struct object_name {
     char text[32];
 };
-struct name name_in(unsigned troupe, const char *object);
+struct object_name name_in(unsigned group, const char *object);
 
 float random_float(uint64_t *seed);
 
-/* Play a part until killed. Any wrong result ends the process with a message. */
-_Noreturn void play(struct actor *actor);
+/* Do the process's role until it is killed. Any wrong result ends the process with a message. */
+_Noreturn void run_role(struct chaos_process *process);
 
-/* ---- survey.c ---- */
+/* ---- leaks.c ---- */
 
-/* Start measuring the immortals and /dev/shm, over a run of `seconds`. */
-void survey_start(double seconds);
+/* Start measuring /dev/shm and the processes that are never killed, over a run of `seconds`. */
+void leak_check_start(double seconds);
 
 /* Stop, print the figures, and assert that they are flat. */
-void survey_finish(void);
+void leak_check_finish(void);

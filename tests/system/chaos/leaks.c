@@ -1,6 +1,7 @@
 /*
- * Use swings with the load, and a leak lifts its floor. So each gauge's lowest reading in the run's
- * last quarter is held against that in its second. Only the run's own processes and files count.
+ * Looks for leaks. The use of a resource swings with the load, but a leak raises its minimum. So
+ * each gauge's lowest reading in the run's last quarter is compared with that in its second
+ * quarter. Only the run's own processes and files count.
  */
 #include <fcntl.h>
 #include <glob.h>
@@ -40,12 +41,12 @@ static const struct {
     {"in small blocks", 1 << 10, 512},
 };
 
-static struct survey {
+static struct leak_check {
     double seconds;
     uint64_t lowest[QUARTERS][GAUGES];
     unsigned readings[QUARTERS];
-} * survey;
-static pid_t surveyor;
+} * leak_check;
+static pid_t sampler;
 
 static void add_process(int pid, uint64_t reading[GAUGES])
 {
@@ -62,7 +63,7 @@ static void add_process(int pid, uint64_t reading[GAUGES])
     while (fgets(line, sizeof(line), maps)) {
         reading[MAPPINGS]++;
         for (size_t i = 0; i < TSM_COUNT(channels); i++)
-            reading[CHANNEL_MAPPINGS] += strstr(line, name_in(STEADY, channels[i]).text) != NULL;
+            reading[CHANNEL_MAPPINGS] += strstr(line, name_in(STABLE, channels[i]).text) != NULL;
     }
     fclose(maps);
     reading[PRIVATE_KIB] += private_bytes(pid) / KIB;
@@ -70,18 +71,20 @@ static void add_process(int pid, uint64_t reading[GAUGES])
 
 static void add_gpu_use(void *reading, const struct nvml_use *use)
 {
-    for (const struct actor *actor = ledger->actors; actor < ledger->actors + CAST; actor++)
-        if (actor->immortal && (unsigned)actor->pid == use->pid && use->bytes != NVML_UNKNOWN_BYTES)
+    for (const struct chaos_process *process = truth->processes;
+         process < truth->processes + GROUP_SIZE; process++)
+        if (process->never_killed && (unsigned)process->pid == use->pid &&
+            use->bytes != NVML_UNKNOWN_BYTES)
             ((uint64_t *)reading)[GPU_KIB] += use->bytes / KIB;
 }
 
 /* Small blocks keep their pages for good, so unlike the rest of /dev/shm, this has no swings. */
-static uint64_t bytes_in_small_blocks(unsigned troupe, const char *object)
+static uint64_t bytes_in_small_blocks(unsigned group, const char *object)
 {
     static struct tsm_shared_channel shared;
     char path[160];
     snprintf(path, sizeof(path), "/dev/shm/tenshm.%s.%s", getenv("TENSHM_NAMESPACE"),
-             name_in(troupe, object).text);
+             name_in(group, object).text);
     TSM_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     REQUIRE(read(fd, &shared, sizeof(shared)) == sizeof(shared));
     uint64_t bytes = 0;
@@ -93,63 +96,65 @@ static uint64_t bytes_in_small_blocks(unsigned troupe, const char *object)
 static void take_readings(void *unused)
 {
     (void)unused;
-    for (double started = seconds_now();; usleep(survey->seconds * 1e6 / MOST_READINGS + 50000)) {
+    for (double started = seconds_now();;
+         usleep(leak_check->seconds * 1e6 / MOST_READINGS + 50000)) {
         uint64_t reading[GAUGES] = {
             [SHM_FILES] = namespace_files(), [SHM_KIB] = namespace_bytes() / KIB};
-        for (const struct actor *actor = ledger->actors; actor < ledger->actors + CAST; actor++)
-            if (actor->immortal)
-                add_process(actor->pid, reading);
-        if (ledger->device != TENSHM_HOST)
+        for (const struct chaos_process *process = truth->processes;
+             process < truth->processes + GROUP_SIZE; process++)
+            if (process->never_killed)
+                add_process(process->pid, reading);
+        if (truth->device != TENSHM_HOST)
             nvml_each_use(add_gpu_use, reading);
-        size_t quarter = (size_t)((seconds_now() - started) / survey->seconds * QUARTERS);
+        size_t quarter = (size_t)((seconds_now() - started) / leak_check->seconds * QUARTERS);
         if (quarter >= QUARTERS)
             continue;
-        for (unsigned troupe = 0; troupe < TROUPES; troupe++)
+        for (unsigned group = 0; group < GROUPS; group++)
             for (size_t i = 0; i < TSM_COUNT(channels); i++)
-                reading[BLOCK_KIB] += bytes_in_small_blocks(troupe, channels[i]) / KIB;
-        bool first = survey->readings[quarter]++ == 0;
+                reading[BLOCK_KIB] += bytes_in_small_blocks(group, channels[i]) / KIB;
+        bool first = leak_check->readings[quarter]++ == 0;
         for (size_t i = 0; i < GAUGES; i++)
-            if (first || reading[i] < survey->lowest[quarter][i])
-                survey->lowest[quarter][i] = reading[i];
+            if (first || reading[i] < leak_check->lowest[quarter][i])
+                leak_check->lowest[quarter][i] = reading[i];
     }
 }
 
-void survey_start(double seconds)
+void leak_check_start(double seconds)
 {
-    survey = shared_memory(sizeof(*survey));
-    survey->seconds = seconds;
-    surveyor = child_start(take_readings, NULL);
+    leak_check = shared_memory(sizeof(*leak_check));
+    leak_check->seconds = seconds;
+    sampler = child_start(take_readings, NULL);
 }
 
 static uint64_t slack_of(size_t gauge)
 {
     if (SANITIZED && (gauge == PRIVATE_KIB || gauge == MAPPINGS))
-        return UINT32_MAX;             /* AddressSanitizer holds freed memory back. */
-    if (ledger->device != TENSHM_HOST) /* The driver maps and allocates as it goes. */
+        return UINT32_MAX;            /* AddressSanitizer holds freed memory back. */
+    if (truth->device != TENSHM_HOST) /* The driver maps and allocates as it goes. */
         return gauge == MAPPINGS ? 100 : gauges[gauge].short_slack;
-    return survey->seconds < LONG_RUN ? gauges[gauge].short_slack : gauges[gauge].long_slack;
+    return leak_check->seconds < LONG_RUN ? gauges[gauge].short_slack : gauges[gauge].long_slack;
 }
 
-void survey_finish(void)
+void leak_check_finish(void)
 {
-    child_kill(surveyor);
-    if (!survey->readings[1] || !survey->readings[3]) {
-        puts("the machine was too busy to be surveyed");
+    child_kill(sampler);
+    if (!leak_check->readings[1] || !leak_check->readings[3]) {
+        puts("the machine was too busy to measure leaks");
         return;
     }
     puts("lowest, by quarter");
     for (size_t i = 0; i < GAUGES; i++) {
-        if (survey->lowest[3][i] == 0) {
+        if (leak_check->lowest[3][i] == 0) {
             printf("  %-15s not measured\n", gauges[i].name);
             continue;
         }
         printf("  %-15s", gauges[i].name);
         for (size_t quarter = 0; quarter < QUARTERS; quarter++)
-            printf(" %9" PRIu64, survey->lowest[quarter][i]);
+            printf(" %9" PRIu64, leak_check->lowest[quarter][i]);
         puts("");
     }
     fflush(stdout);
     for (size_t i = 0; i < GAUGES; i++)
-        ck_assert_msg(survey->lowest[3][i] <= survey->lowest[1][i] + slack_of(i), "%s grew",
+        ck_assert_msg(leak_check->lowest[3][i] <= leak_check->lowest[1][i] + slack_of(i), "%s grew",
                       gauges[i].name);
 }

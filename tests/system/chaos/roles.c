@@ -1,4 +1,4 @@
-/* What each actor does, and checks, in a loop. */
+/* What a process of each role does, and checks, in a loop. */
 #include <fcntl.h>
 #include <math.h>
 #include <sys/stat.h>
@@ -14,17 +14,18 @@ struct result {
     float outputs[MOST_ROWS][OUTPUTS];
 };
 
-static struct actor *self;
-static struct troupe *troupe;
+static struct chaos_process *self;
+static struct group_truth *group;
 
-struct name name_in(unsigned number, const char *object)
+struct object_name name_in(unsigned number, const char *object)
 {
-    struct name name;
-    snprintf(name.text, sizeof(name.text), "%s-%s", number == STEADY ? "steady" : "doomed", object);
+    struct object_name name;
+    snprintf(name.text, sizeof(name.text), "%s-%s", number == STABLE ? "stable" : "volatile",
+             object);
     return name;
 }
 
-#define NAME(object) name_in(self->troupe, object).text
+#define NAME(object) name_in(self->group, object).text
 
 float random_float(uint64_t *seed)
 {
@@ -34,27 +35,27 @@ float random_float(uint64_t *seed)
 static void count_round(void)
 {
     self->ready = true;
-    troupe->checks[self->role]++;
+    group->rounds[self->role]++;
 }
 
-/* For the roles that nobody gives work to. */
+/* Pause between rounds, in the roles that never wait for work. */
 static void pace(void)
 {
     count_round();
     usleep(1000);
-    while (ledger->resting)
+    while (truth->paused)
         usleep(20000);
 }
 
-/* Device memory goes when the keeper and its other holders are all killed. A publish heals that. */
+/* Device memory is lost if the keeper and all its holders are killed, until the next publish. */
 static bool was_lost(int code)
 {
-    return code == -ENODATA && ledger->device != TENSHM_HOST;
+    return code == -ENODATA && truth->device != TENSHM_HOST;
 }
 
 static struct model *model_of(uint64_t version)
 {
-    return &troupe->models[version % KEPT_VERSIONS];
+    return &group->models[version % KEPT_VERSIONS];
 }
 
 enum { TENSORS = 4 };
@@ -70,7 +71,7 @@ static void describe_model(struct model *model, struct tenshm_array out[TENSORS]
 static struct tenshm_trainer *create_trainer(void)
 {
     struct tenshm_train_options options = {
-        .device = ledger->device,
+        .device = truth->device,
         .input = "x",
         .labels = "y",
         .hidden = &(struct tenshm_hidden){&(uint64_t){HIDDEN}, 1},
@@ -106,7 +107,7 @@ static void train_an_epoch(struct tenshm_trainer *trainer, struct tenshm_array t
     tenshm_dataset_close(state);
 }
 
-/* It publishes by hand, since the ledger must have each version first. */
+/* This does not let the trainer publish, because each version must be in the ground truth first. */
 static void train(void)
 {
     struct tenshm_trainer *trainer = create_trainer();
@@ -118,7 +119,7 @@ static void train(void)
         struct tenshm_array tensors[TENSORS];
         describe_model(model_of(version), tensors);
         train_an_epoch(trainer, tensors);
-        struct tenshm_dataset_options options = {TENSHM_KEEP, ledger->device};
+        struct tenshm_dataset_options options = {TENSHM_KEEP, truth->device};
         if (weights)
             REQUIRE(tenshm_weights_publish(weights, tensors, TENSORS, NULL) == 0);
         else
@@ -145,7 +146,7 @@ static void serve(void)
 {
     struct tenshm_engine engine;
     struct tenshm_server *server;
-    struct tenshm_dense_options options = {ledger->device, "relu"};
+    struct tenshm_dense_options options = {truth->device, "relu"};
     REQUIRE(tenshm_dense_engine(map_weights(&(struct tenshm_dataset *){0}), &options, &engine) ==
             0);
     REQUIRE(tenshm_server_create(NAME("weights"), &engine, NULL, &server) == 0);
@@ -205,7 +206,7 @@ static void produce(void)
     }
 }
 
-struct kit {
+struct handles {
     struct tenshm_queue *jobs;
     struct tenshm_ring *results;
     struct tenshm_dict *notes;
@@ -213,24 +214,24 @@ struct kit {
     struct tenshm_dataset *data;
 };
 
-static int call_once(const struct kit *kit, uint64_t job, struct tenshm_answer *answer)
+static int call_once(const struct handles *handles, uint64_t job, struct tenshm_answer *answer)
 {
     uint64_t first = first_row_of(job), rows = rows_of(job);
-    float *data = tenshm_dataset_array(kit->data, "x")->data;
+    float *data = tenshm_dataset_array(handles->data, "x")->data;
     struct tenshm_array input = matrix_of("x", TENSHM_F32, rows, INPUTS, data + first * INPUTS);
     /* Short enough that calls to a stopped server are abandoned, and answered late. */
     double timeout = 0.05;
-    int code = job >> 40 & 1 ? tenshm_client_send(kit->client, &input, 1, timeout)
-                             : tenshm_client_send_range(kit->client, kit->data, &input.name, 1,
-                                                        first, rows, timeout);
-    return code < 0 ? code : tenshm_client_receive(kit->client, timeout, answer);
+    int code = job >> 40 & 1 ? tenshm_client_send(handles->client, &input, 1, timeout)
+                             : tenshm_client_send_range(handles->client, handles->data, &input.name,
+                                                        1, first, rows, timeout);
+    return code < 0 ? code : tenshm_client_receive(handles->client, timeout, answer);
 }
 
-static void evaluate(const struct kit *kit, struct result *result)
+static void evaluate(const struct handles *handles, struct result *result)
 {
     struct tenshm_answer answer;
-    for (int code; (code = call_once(kit, result->job, &answer)) < 0; usleep(2000))
-        REQUIRE(code == -ETIMEDOUT || (code == -EOWNERDEAD && self->troupe == DOOMED) ||
+    for (int code; (code = call_once(handles, result->job, &answer)) < 0; usleep(2000))
+        REQUIRE(code == -ETIMEDOUT || (code == -EOWNERDEAD && self->group == VOLATILE) ||
                 was_lost(code));
     size_t size = rows_of(result->job) * sizeof(result->outputs[0]);
     REQUIRE(answer.count == 1 && tenshm_array_bytes(answer.arrays) == size);
@@ -252,33 +253,33 @@ static void swap_notes(struct tenshm_dict *notes, uint64_t job)
     REQUIRE(code == 0 || code == -ENOENT);
 }
 
-static void do_job(const struct kit *kit, const struct tenshm_job *job)
+static void do_job(const struct handles *handles, const struct tenshm_job *job)
 {
     REQUIRE(is_payload_of(job->tag, job->data, job->size));
     struct result result = {job->tag};
-    evaluate(kit, &result);
-    swap_notes(kit->notes, job->tag);
+    evaluate(handles, &result);
+    swap_notes(handles->notes, job->tag);
     struct tenshm_bytes pieces[] = {{&result, sizeof(result)}, {job->data, job->size}};
-    REQUIRE(tenshm_ring_putv(kit->results, pieces, 2, job->id, FOREVER) == 0);
-    REQUIRE(tenshm_queue_done(kit->jobs, job) == 0);
+    REQUIRE(tenshm_ring_putv(handles->results, pieces, 2, job->id, FOREVER) == 0);
+    REQUIRE(tenshm_queue_done(handles->jobs, job) == 0);
     count_round();
 }
 
 static void work(void)
 {
-    struct kit kit;
-    REQUIRE(tenshm_queue_open(NAME("jobs"), 0, &kit.jobs) == 0);
-    REQUIRE(tenshm_ring_open(NAME("results"), 0, &kit.results) == 0);
-    REQUIRE(tenshm_dict_open(NAME("notes"), 0, &kit.notes) == 0);
-    REQUIRE(tenshm_dataset_open("data", 0, &kit.data) == 0);
-    REQUIRE(tenshm_client_open(NAME("weights"), FOREVER, &kit.client) == 0);
+    struct handles handles;
+    REQUIRE(tenshm_queue_open(NAME("jobs"), 0, &handles.jobs) == 0);
+    REQUIRE(tenshm_ring_open(NAME("results"), 0, &handles.results) == 0);
+    REQUIRE(tenshm_dict_open(NAME("notes"), 0, &handles.notes) == 0);
+    REQUIRE(tenshm_dataset_open("data", 0, &handles.data) == 0);
+    REQUIRE(tenshm_client_open(NAME("weights"), FOREVER, &handles.client) == 0);
     for (;;) {
         struct tenshm_job job;
-        int code = tenshm_queue_take(kit.jobs, 0.05, &job);
+        int code = tenshm_queue_take(handles.jobs, 0.05, &job);
         REQUIRE(code == 0 || code == -ETIMEDOUT);
         /* A job whose three takers all happened to be killed still has to be done. */
-        if (code == 0 || tenshm_queue_take_failed(kit.jobs, &job) == 0)
-            do_job(&kit, &job);
+        if (code == 0 || tenshm_queue_take_failed(handles.jobs, &job) == 0)
+            do_job(&handles, &job);
     }
 }
 
@@ -309,9 +310,9 @@ static void consume(void)
         REQUIRE(message.size >= sizeof(*result) && message.tag < MOST_JOBS);
         REQUIRE(is_payload_of(result->job, result + 1, message.size - sizeof(*result)));
         for (uint64_t row = 0; row < rows_of(result->job); row++)
-            check_row(model_of(result->version), ledger->data[first_row_of(result->job) + row],
+            check_row(model_of(result->version), truth->data[first_row_of(result->job) + row],
                       result->outputs[row]);
-        troupe->seen[message.tag] = true;
+        group->seen[message.tag] = true;
         REQUIRE(tenshm_ring_release(results, 1) == 0);
     }
 }
@@ -353,20 +354,20 @@ static void read_from_outside(void)
     }
 }
 
-_Noreturn void play(struct actor *actor)
+_Noreturn void run_role(struct chaos_process *process)
 {
-    static void (*const parts[ROLES])(void) = {
+    static void (*const roles[ROLES])(void) = {
         [TRAINER] = train,
         [SERVER] = serve,
         [PRODUCER] = produce,
         [CONSUMER] = consume,
         [READER] = read_weights,
         [LOADER] = load,
-        [OUTSIDER] = read_from_outside,
+        [OUTSIDE_READER] = read_from_outside,
         [WORKER] = work,
     };
-    self = actor;
-    troupe = &ledger->troupes[actor->troupe];
-    parts[actor->role]();
-    require_failed("a part never ends", __FILE__, __LINE__);
+    self = process;
+    group = &truth->groups[process->group];
+    roles[process->role]();
+    require_failed("a role never ends", __FILE__, __LINE__);
 }
