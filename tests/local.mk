@@ -8,7 +8,7 @@ suites = \
 	tests/command/command tests/command/workers tests/command/tail tests/command/mem \
 	tests/command/top tests/command/doctor tests/command/run \
 	tests/system/kill-steps tests/system/shortages tests/system/memory-limit tests/system/users \
-	tests/system/leftovers
+	tests/system/leftovers tests/system/idle
 blas_suites = tests/lib/train tests/command/eval tests/command/train tests/system/chaos/chaos
 gpu_suites = \
 	tests/lib/dataset-gpu tests/lib/weights-gpu tests/lib/files-gpu tests/lib/dense-gpu \
@@ -43,13 +43,16 @@ endif
 
 LDADD = tests/libsupport.la tools/libcli.la libtenshm.la $(CHECK_LIBS) $(JANSSON_LIBS) -lm
 tests_libsupport_la_SOURCES = \
+	tests/support/children.c \
 	tests/support/command.c \
 	tests/support/container.c \
+	tests/support/echo-server.c \
 	tests/support/fixtures.c \
 	tests/support/json-reports.c \
 	tests/support/observe.c \
 	tests/support/scenarios.c \
-	tests/support/suite.c
+	tests/support/suite.c \
+	tests/support/usage.c
 tests_lib_train_SOURCES = tests/lib/train.c tests/support/sweep.c
 tests_command_train_SOURCES = tests/command/train.c tests/support/sweep.c
 tests_command_mem_SOURCES = \
@@ -76,7 +79,6 @@ tests_lib_weights_gpu_SOURCES = tests/lib/weights.c
 tests_lib_weights_gpu_CPPFLAGS = $(on_gpu)
 tests_system_chaos_chaos_gpu_SOURCES = $(tests_system_chaos_chaos_SOURCES)
 tests_system_chaos_chaos_gpu_CPPFLAGS = $(on_gpu)
-tests_system_system_gpu_SOURCES = tests/system/leftovers.c
 tests_system_system_gpu_CPPFLAGS = $(on_gpu)
 
 if HAVE_PYTHON

@@ -313,6 +313,40 @@ START_TEST(ragged_records_are_checked)
 }
 END_TEST
 
+enum { RECORDS = 1000000 };
+
+static void read_all_records(void *unused)
+{
+    (void)unused;
+    uint64_t before = private_bytes(getpid());
+    struct tenshm_dataset *dataset;
+    REQUIRE(tenshm_dataset_open("texts", 0, &dataset) == 0);
+    const struct tenshm_array *texts = tenshm_dataset_array(dataset, "text");
+    for (uint64_t i = 0, size; i < RECORDS; i++) {
+        const void *text;
+        REQUIRE(tenshm_array_record(texts, i, &text, &size) == 0 && size == 1 + i % 40);
+        REQUIRE(*(const char *)text == (char)('a' + i % 26));
+    }
+    REQUIRE(private_bytes(getpid()) < before + (SANITIZED ? 8 : 1) * TSM_MIB);
+}
+
+START_TEST(reading_a_million_records_takes_no_private_memory)
+{
+    TSM_AUTO_FREE char *letters = calloc(RECORDS, 40);
+    TSM_AUTO_FREE int64_t *offsets = calloc(RECORDS + 1, sizeof(*offsets));
+    for (int64_t i = 0; i < RECORDS; i++) {
+        letters[offsets[i]] = (char)('a' + i % 26);
+        offsets[i + 1] = offsets[i] + 1 + i % 40;
+    }
+    struct tenshm_array texts = vector_of("text", TENSHM_U8, offsets[RECORDS], letters);
+    texts.ragged = TENSHM_RAGGED_TEXT;
+    texts.records = RECORDS;
+    texts.offsets = offsets;
+    ASSERT_OK(tenshm_dataset_create("texts", &texts, 1, NULL, &(struct tenshm_dataset *){0}));
+    run_children(8, read_all_records, NULL);
+}
+END_TEST
+
 START_TEST(private_view_takes_writes_only_until_publication)
 {
     struct tenshm_array blank = vector_of("number", TENSHM_I32, 1, NULL);
@@ -507,6 +541,7 @@ static void add_tests_for_this_device(TCase *tests)
 {
     tcase_add_test(tests, once_lasts_for_those_who_wait_even_if_the_builder_closes_at_once);
     tcase_add_test(tests, ragged_records_are_checked);
+    tcase_add_test(tests, reading_a_million_records_takes_no_private_memory);
     tcase_add_test(tests, private_view_takes_writes_only_until_publication);
     tcase_add_test(tests, draft_is_not_published_while_another_process_has_it_open);
     tcase_add_test(tests, draft_is_published_whatever_children_were_forked_meanwhile);

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/segment/segment.h"
+#include "tests/support/auto-close.h"
 #include "tests/support/fixtures.h"
 
 #define NAME "thing"
@@ -16,13 +17,6 @@ enum { LARGE = 300000 };
 
 static char payload[LARGE];
 static float matrix[4] = {1, 2, 3, 4};
-
-TSM_DEFINE_CLEANUP(struct tenshm_dataset, tenshm_dataset_close)
-TSM_DEFINE_CLEANUP(struct tenshm_weights, tenshm_weights_close)
-TSM_DEFINE_CLEANUP(struct tenshm_ring, tenshm_ring_close)
-TSM_DEFINE_CLEANUP(struct tenshm_queue, tenshm_queue_close)
-TSM_DEFINE_CLEANUP(struct tenshm_dict, tenshm_dict_close)
-TSM_DEFINE_CLEANUP(struct tenshm_client, tenshm_client_close)
 
 static struct tenshm_server *server;
 
@@ -33,7 +27,7 @@ static void create_dataset(void)
 
 static int use_dataset(void)
 {
-    TSM_CLEANUP(tenshm_dataset_close_pointer) struct tenshm_dataset *dataset = NULL;
+    AUTO(dataset) *dataset = NULL;
     TSM_TRY(tenshm_dataset_open(NAME, 0, &dataset));
     void *view;
     TSM_TRY(
@@ -45,7 +39,7 @@ static int use_dataset(void)
 static void create_weights(void)
 {
     struct tenshm_array array = matrix_of("weight", TENSHM_F32, 2, 2, matrix);
-    TSM_CLEANUP(tenshm_weights_close_pointer) struct tenshm_weights *weights = NULL;
+    AUTO(weights) *weights = NULL;
     ASSERT_OK(tenshm_weights_create(NAME, &array, 1, &(struct tenshm_dataset_options){TENSHM_KEEP},
                                     &weights));
 }
@@ -53,8 +47,8 @@ static void create_weights(void)
 static int use_weights(void)
 {
     struct tenshm_array array = matrix_of("weight", TENSHM_F32, 2, 2, matrix);
-    TSM_CLEANUP(tenshm_weights_close_pointer) struct tenshm_weights *writer = NULL;
-    TSM_CLEANUP(tenshm_weights_close_pointer) struct tenshm_weights *reader = NULL;
+    AUTO(weights) *writer = NULL;
+    AUTO(weights) *reader = NULL;
     TSM_TRY(tenshm_weights_open(NAME, 0, &writer));
     TSM_TRY(tenshm_weights_open(NAME, 0, &reader));
     TSM_TRY(tenshm_weights_publish(writer, &array, 1, NULL));
@@ -65,13 +59,13 @@ static int use_weights(void)
 
 static void create_ring(void)
 {
-    TSM_CLEANUP(tenshm_ring_close_pointer) struct tenshm_ring *ring = NULL;
+    AUTO(ring) *ring = NULL;
     ASSERT_OK(tenshm_ring_create(NAME, &(struct tenshm_ring_options){TENSHM_KEEP}, &ring));
 }
 
 static int use_ring(void)
 {
-    TSM_CLEANUP(tenshm_ring_close_pointer) struct tenshm_ring *ring = NULL;
+    AUTO(ring) *ring = NULL;
     TSM_TRY(tenshm_ring_open(NAME, 0, &ring));
     for (size_t size = 3; size <= LARGE; size *= 10) {
         struct tenshm_message message;
@@ -84,13 +78,13 @@ static int use_ring(void)
 
 static void create_queue(void)
 {
-    TSM_CLEANUP(tenshm_queue_close_pointer) struct tenshm_queue *queue = NULL;
+    AUTO(queue) *queue = NULL;
     ASSERT_OK(tenshm_queue_create(NAME, &(struct tenshm_queue_options){TENSHM_KEEP}, &queue));
 }
 
 static int use_queue(void)
 {
-    TSM_CLEANUP(tenshm_queue_close_pointer) struct tenshm_queue *queue = NULL;
+    AUTO(queue) *queue = NULL;
     TSM_TRY(tenshm_queue_open(NAME, 0, &queue));
     for (size_t size = 3; size <= LARGE; size *= 10) {
         struct tenshm_job job;
@@ -104,13 +98,13 @@ static int use_queue(void)
 
 static void create_dict(void)
 {
-    TSM_CLEANUP(tenshm_dict_close_pointer) struct tenshm_dict *dict = NULL;
+    AUTO(dict) *dict = NULL;
     ASSERT_OK(tenshm_dict_create(NAME, TENSHM_KEEP, &dict));
 }
 
 static int use_dict(void)
 {
-    TSM_CLEANUP(tenshm_dict_close_pointer) struct tenshm_dict *dict = NULL;
+    AUTO(dict) *dict = NULL;
     TSM_TRY(tenshm_dict_open(NAME, 0, &dict));
     for (size_t size = 1; size < 1000; size++) {
         struct tenshm_entry entry;
@@ -121,23 +115,14 @@ static int use_dict(void)
     return tenshm_dict_clear(dict, 0);
 }
 
-static int echo(void *unused, struct tenshm_batch *batch)
-{
-    (void)unused;
-    const struct tenshm_array *inputs;
-    size_t count;
-    TSM_TRY(tenshm_batch_gather(batch, &inputs, &count));
-    return tenshm_batch_answer(batch, inputs, count);
-}
-
 static void create_server(void)
 {
-    ASSERT_OK(tenshm_server_create(NAME, &(struct tenshm_engine){.start = echo}, NULL, &server));
+    ASSERT_OK(tenshm_server_create(NAME, &echo_engine, NULL, &server));
 }
 
 static int use_server(void)
 {
-    TSM_CLEANUP(tenshm_client_close_pointer) struct tenshm_client *client = NULL;
+    AUTO(client) *client = NULL;
     TSM_TRY(tenshm_client_open(NAME, 0, &client));
     for (size_t size = 3; size <= LARGE; size *= 10) {
         struct tenshm_array input = vector_of("x", TENSHM_U8, size, payload);

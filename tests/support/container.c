@@ -4,13 +4,31 @@
 #include <grp.h>
 #include <linux/capability.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
 #include "payload.h"
 
 enum { NOBODY = 65534 };
+
+bool use_private_shm(unsigned mebibytes)
+{
+    char options[32];
+    snprintf(options, sizeof(options), "size=%um", mebibytes);
+    return unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
+           mount("tmpfs", "/dev/shm", "tmpfs", 0, options) == 0;
+}
+
+static bool try_private_shm(void)
+{
+    return use_private_shm(1);
+}
+
+bool can_use_private_shm(void)
+{
+    return succeeds_in_child(try_private_shm);
+}
 
 bool leave_root(void)
 {
@@ -40,15 +58,17 @@ bool enter_pod(unsigned shm_mebibytes)
            use_private_shm(shm_mebibytes);
 }
 
+/* It creates an object to see that the new user can run the keeper from the build folder. */
+static bool try_pod(void)
+{
+    struct tenshm_dict *dict;
+    return enter_pod(8) && tenshm_dict_create(NULL, 0, &dict) == 0 &&
+           unshare(CLONE_NEWPID | CLONE_NEWNET) == 0;
+}
+
 bool can_enter_pod(void)
 {
-    pid_t probe = fork();
-    struct tenshm_dict *dict;
-    if (probe == 0) /* Creating something runs the keeper, out of the build folder. */
-        _exit(!enter_pod(8) || tenshm_dict_create(NULL, 0, &dict) < 0 ||
-              unshare(CLONE_NEWPID | CLONE_NEWNET) < 0);
-    int status;
-    if (probe > 0 && waitpid(probe, &status, 0) == probe && status == 0)
+    if (succeeds_in_child(try_pod))
         return true;
     puts("skipped: the tests that need an ordinary user with namespaces of its own");
     fflush(stdout);

@@ -4,7 +4,12 @@
  */
 #pragma once
 
-#include "support.h"
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* Give this process a /dev/shm of its own. Returns false where the kernel does not allow that. */
+bool use_private_shm(unsigned mebibytes);
+bool can_use_private_shm(void);
 
 /* Become the user nobody, if this process is root. Returns whether that worked. */
 bool leave_root(void);

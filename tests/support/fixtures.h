@@ -1,6 +1,7 @@
 /* Small objects and helpers for the suites of segments, datasets, weights and servers. */
 #pragma once
 
+#include "echo-server.h"
 #include "support.h"
 #include "tools/common/keeper-pid.h"
 
@@ -29,26 +30,11 @@ struct tenshm_array matrix_of(const char *name, enum tenshm_dtype dtype, uint64_
 /* A host copy of an array's data, wherever that is. Release it with free(). */
 void *fetch(const struct tenshm_array *array);
 
-/* Run `body` in `count` children at once, and assert that each succeeds. */
-void run_children(unsigned count, void (*body)(void *argument), void *argument);
+/* The pid of the test's keeper. This waits, since a new process takes a moment to show its name. */
+pid_t await_keeper(void);
 
 /* SIGKILL the keeper of the test's own namespace, and wait until it is dead. */
 void kill_keeper(void);
 
 /* Run a signal handler, one with SA_RESTART, every few milliseconds from now on. */
 void interrupt_repeatedly(void);
-
-/* Whether a library whose path contains `text` is mapped in this process. */
-bool has_mapped(const char *text);
-bool process_has_mapped(pid_t process, const char *text);
-
-/* Answers each request with its own arrays. */
-extern const struct tenshm_engine echo_engine;
-
-/* Run that in a child, and wait until it can be called. */
-pid_t start_echo_server(const char *name);
-
-/* 0 if it gives `number` back, or the call's error. */
-int call_echo(struct tenshm_client *client, int number);
-
-bool can_use_private_shm(void);

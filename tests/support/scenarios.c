@@ -1,23 +1,8 @@
 #include "scenarios.h"
 
+#include "auto-close.h"
+#include "core/error.h"
 #include "payload.h"
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        int code_ = (call);                                                                        \
-        if (code_ < 0)                                                                             \
-            return code_;                                                                          \
-    } while (0)
-
-#define AUTO(kind) TSM_CLEANUP(tenshm_##kind##_close_pointer) struct tenshm_##kind
-TSM_DEFINE_CLEANUP(struct tenshm_dataset, tenshm_dataset_close)
-TSM_DEFINE_CLEANUP(struct tenshm_weights, tenshm_weights_close)
-TSM_DEFINE_CLEANUP(struct tenshm_ring, tenshm_ring_close)
-TSM_DEFINE_CLEANUP(struct tenshm_queue, tenshm_queue_close)
-TSM_DEFINE_CLEANUP(struct tenshm_dict, tenshm_dict_close)
-TSM_DEFINE_CLEANUP(struct tenshm_server, tenshm_server_close)
-TSM_DEFINE_CLEANUP(struct tenshm_client, tenshm_client_close)
-TSM_DEFINE_CLEANUP(struct tenshm_pool, tenshm_pool_close)
 
 /* Every array and message is this one payload, which is too large for a ring's lane. */
 enum { BYTES = 300 << 10, SEED = 7, TIMEOUT = 30 };
@@ -50,8 +35,8 @@ static int create_open_and_pin(void)
 {
     AUTO(dataset) *created = NULL;
     AUTO(dataset) *opened = NULL;
-    TRY(tenshm_dataset_create("new", &array, 1, NULL, &created));
-    TRY(tenshm_dataset_open("new", 0, &opened));
+    TSM_TRY(tenshm_dataset_create("new", &array, 1, NULL, &created));
+    TSM_TRY(tenshm_dataset_open("new", 0, &opened));
     int code = tenshm_dataset_pin(opened, TENSHM_PIN_RAM, TENSHM_HOST);
     return code < 0 && !strstr(tenshm_error(), "memlock") ? code : expect_array(opened);
 }
@@ -82,7 +67,7 @@ static int build(void *unused, const char *name, const struct tenshm_dataset_opt
 static int build_once(void)
 {
     AUTO(dataset) *dataset = NULL;
-    TRY(tenshm_dataset_once("once", "key", build, NULL, NULL, TIMEOUT, &dataset));
+    TSM_TRY(tenshm_dataset_once("once", "key", build, NULL, NULL, TIMEOUT, &dataset));
     return expect_array(dataset);
 }
 
@@ -92,12 +77,12 @@ static int lend_and_redeem(void)
     AUTO(dataset) *lent = NULL;
     struct tenshm_loan loan;
     char name[256];
-    TRY(tenshm_dict_create("carrier", 0, &carrier));
-    TRY(tenshm_dataset_create("lent", &array, 1, NULL, &lent));
-    TRY(tenshm_lend("lent", tenshm_dataset_id(lent), "carrier", &loan));
+    TSM_TRY(tenshm_dict_create("carrier", 0, &carrier));
+    TSM_TRY(tenshm_dataset_create("lent", &array, 1, NULL, &lent));
+    TSM_TRY(tenshm_lend("lent", tenshm_dataset_id(lent), "carrier", &loan));
     tenshm_dataset_close(TSM_TAKE(lent));
-    TRY(tenshm_loan_name("lent", &loan, name));
-    TRY(tenshm_dataset_open(name, 0, &lent));
+    TSM_TRY(tenshm_loan_name("lent", &loan, name));
+    TSM_TRY(tenshm_dataset_open(name, 0, &lent));
     tenshm_redeem("lent", &loan);
     return expect_array(lent);
 }
@@ -105,7 +90,7 @@ static int lend_and_redeem(void)
 static int create_and_remove_weights(void)
 {
     AUTO(weights) *weights = NULL;
-    TRY(tenshm_weights_create("new", &array, 1, NULL, &weights));
+    TSM_TRY(tenshm_weights_create("new", &array, 1, NULL, &weights));
     return tenshm_remove("new");
 }
 
@@ -120,10 +105,10 @@ static int publish_and_refresh(void)
 {
     AUTO(weights) *reader = NULL;
     AUTO(weights) *writer = NULL;
-    TRY(tenshm_weights_open("weights", 0, &reader));
-    TRY(tenshm_weights_open("weights", 0, &writer));
-    TRY(tenshm_weights_publish(writer, &array, 1, NULL));
-    TRY(tenshm_weights_refresh(reader));
+    TSM_TRY(tenshm_weights_open("weights", 0, &reader));
+    TSM_TRY(tenshm_weights_open("weights", 0, &writer));
+    TSM_TRY(tenshm_weights_publish(writer, &array, 1, NULL));
+    TSM_TRY(tenshm_weights_refresh(reader));
     REQUIRE(tenshm_weights_version(reader) == tenshm_weights_version(writer));
     return expect_array(tenshm_weights_describe(reader));
 }
@@ -132,9 +117,9 @@ static int publish_and_refresh(void)
 static int pass_through(struct tenshm_ring *ring)
 {
     struct tenshm_message message;
-    TRY(tenshm_ring_put(ring, bytes, BYTES, (uint64_t)getpid(), TIMEOUT));
+    TSM_TRY(tenshm_ring_put(ring, bytes, BYTES, (uint64_t)getpid(), TIMEOUT));
     do {
-        TRY(tenshm_ring_get(ring, buffer, BYTES, TIMEOUT, &message));
+        TSM_TRY(tenshm_ring_get(ring, buffer, BYTES, TIMEOUT, &message));
         expect_payload(buffer, message.size);
     } while (message.tag != (uint64_t)getpid());
     return 0;
@@ -143,7 +128,7 @@ static int pass_through(struct tenshm_ring *ring)
 static int use_the_ring(void)
 {
     AUTO(ring) *ring = NULL;
-    TRY(tenshm_ring_open("ring", 0, &ring));
+    TSM_TRY(tenshm_ring_open("ring", 0, &ring));
     return pass_through(ring);
 }
 
@@ -151,9 +136,9 @@ static int create_a_ring_and_a_queue(void)
 {
     AUTO(ring) *ring = NULL;
     AUTO(queue) *queue = NULL;
-    TRY(tenshm_ring_create("new", NULL, &ring));
-    TRY(tenshm_queue_create(NULL, NULL, &queue));
-    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, NULL));
+    TSM_TRY(tenshm_ring_create("new", NULL, &ring));
+    TSM_TRY(tenshm_queue_create(NULL, NULL, &queue));
+    TSM_TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, NULL));
     return pass_through(ring);
 }
 
@@ -162,13 +147,13 @@ static int use_the_queue(void)
     AUTO(queue) *queue = NULL;
     struct tenshm_job job;
     uint64_t id;
-    TRY(tenshm_queue_open("queue", 0, &queue));
-    TRY(tenshm_queue_recover(queue));
-    TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, &id));
+    TSM_TRY(tenshm_queue_open("queue", 0, &queue));
+    TSM_TRY(tenshm_queue_recover(queue));
+    TSM_TRY(tenshm_queue_put(queue, bytes, BYTES, 0, TIMEOUT, &id));
     do {
-        TRY(tenshm_queue_take(queue, TIMEOUT, &job));
+        TSM_TRY(tenshm_queue_take(queue, TIMEOUT, &job));
         expect_payload(job.data, job.size);
-        TRY(tenshm_queue_done(queue, &job));
+        TSM_TRY(tenshm_queue_done(queue, &job));
     } while (job.id != id);
     return tenshm_queue_join(queue, TIMEOUT);
 }
@@ -177,10 +162,10 @@ static int use_the_dict(void)
 {
     AUTO(dict) *dict = NULL;
     struct tenshm_entry entry;
-    TRY(tenshm_dict_open("dict", 0, &dict));
-    TRY(tenshm_dict_set(dict, "k", 1, bytes, BYTES, TIMEOUT));
-    TRY(tenshm_dict_get(dict, "k", 1, buffer, BYTES, 0, &entry));
-    TRY(tenshm_dict_clear(dict, TIMEOUT));
+    TSM_TRY(tenshm_dict_open("dict", 0, &dict));
+    TSM_TRY(tenshm_dict_set(dict, "k", 1, bytes, BYTES, TIMEOUT));
+    TSM_TRY(tenshm_dict_get(dict, "k", 1, buffer, BYTES, 0, &entry));
+    TSM_TRY(tenshm_dict_clear(dict, TIMEOUT));
     return expect_payload(buffer, entry.size);
 }
 
@@ -189,12 +174,12 @@ static int call(const char *server)
     AUTO(client) *client = NULL;
     AUTO(dataset) *dataset = NULL;
     struct tenshm_answer answer;
-    TRY(tenshm_client_open(server, TIMEOUT, &client));
-    TRY(tenshm_client_call(client, &array, 1, TIMEOUT, &answer));
+    TSM_TRY(tenshm_client_open(server, TIMEOUT, &client));
+    TSM_TRY(tenshm_client_call(client, &array, 1, TIMEOUT, &answer));
     expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
-    TRY(tenshm_dataset_open("kept", 0, &dataset));
-    TRY(tenshm_client_send_range(client, dataset, &array.name, 1, 0, BYTES, TIMEOUT));
-    TRY(tenshm_client_receive(client, TIMEOUT, &answer));
+    TSM_TRY(tenshm_dataset_open("kept", 0, &dataset));
+    TSM_TRY(tenshm_client_send_range(client, dataset, &array.name, 1, 0, BYTES, TIMEOUT));
+    TSM_TRY(tenshm_client_receive(client, TIMEOUT, &answer));
     return expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
 }
 
@@ -206,8 +191,8 @@ static int call_the_server(void)
 static int serve_and_call(void)
 {
     AUTO(server) *server = NULL;
-    TRY(tenshm_server_create("new", &echo_engine, NULL, &server));
-    TRY(tenshm_server_start(server));
+    TSM_TRY(tenshm_server_create("new", &echo_engine, NULL, &server));
+    TSM_TRY(tenshm_server_start(server));
     return call("new");
 }
 
@@ -220,15 +205,15 @@ static int succeed(void *unused, unsigned rank)
 static int run_a_pool(void)
 {
     AUTO(pool) *pool = NULL;
-    TRY(tenshm_pool_start(&(struct tenshm_pool_options){2, TENSHM_START_FORK, .function = succeed},
-                          &pool));
+    TSM_TRY(tenshm_pool_start(
+        &(struct tenshm_pool_options){2, TENSHM_START_FORK, .function = succeed}, &pool));
     return tenshm_pool_join(pool, TIMEOUT);
 }
 
 static int save(void)
 {
     AUTO(dataset) *dataset = NULL;
-    TRY(tenshm_dataset_open("kept", 0, &dataset));
+    TSM_TRY(tenshm_dataset_open("kept", 0, &dataset));
     return tenshm_dataset_save(dataset, "saved.safetensors.lz4", NULL);
 }
 
@@ -236,7 +221,7 @@ static int load(void)
 {
     AUTO(dataset) *dataset = NULL;
     struct tenshm_source source = {"saved.safetensors.lz4"};
-    TRY(tenshm_dataset_load("loaded", &source, 1, NULL, TIMEOUT, &dataset));
+    TSM_TRY(tenshm_dataset_load("loaded", &source, 1, NULL, TIMEOUT, &dataset));
     return expect_array(dataset);
 }
 
@@ -244,7 +229,7 @@ static int list_and_collect(void)
 {
     TSM_AUTO_FREE struct tenshm_object *objects = NULL;
     size_t count;
-    TRY(tenshm_list(&objects, &count));
+    TSM_TRY(tenshm_list(&objects, &count));
     REQUIRE(count == 6);
     return tenshm_collect(NULL, NULL);
 }

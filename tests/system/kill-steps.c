@@ -90,18 +90,14 @@ START_TEST(a_server_killed_before_it_answers_gives_no_answer)
 }
 END_TEST
 
-static bool can_trace(void)
+static bool try_tracing(void)
 {
-    pid_t probe = fork();
-    if (probe == 0)
-        _exit(ptrace(PTRACE_TRACEME, 0, NULL, NULL) < 0);
-    int status;
-    return probe > 0 && waitpid(probe, &status, 0) == probe && status == 0;
+    return ptrace(PTRACE_TRACEME, 0, NULL, NULL) == 0;
 }
 
 int main(void)
 {
-    if (!can_trace())
+    if (!succeeds_in_child(try_tracing))
         skip_suite("this process may not trace its children");
     TCase *tests = test_case("kill-steps");
     tcase_add_loop_test(tests, a_kill_at_any_system_call_harms_nobody_and_leaves_nothing, 0,

@@ -6,7 +6,6 @@
 #include <limits.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "tests/support/fixtures.h"
 
@@ -175,13 +174,9 @@ static bool fake_machine(const struct machine *machine)
     return done;
 }
 
-static bool can_fake_machine(void)
+static bool try_faking(void)
 {
-    pid_t probe = fork();
-    if (probe == 0)
-        _exit(!fake_machine(machines));
-    int status;
-    return probe > 0 && waitpid(probe, &status, 0) == probe && status == 0;
+    return fake_machine(machines);
 }
 
 START_TEST(only_what_cannot_fit_is_refused)
@@ -196,7 +191,7 @@ END_TEST
 
 int main(void)
 {
-    if (!can_fake_machine())
+    if (!succeeds_in_child(try_faking))
         skip_suite("these need root, for mounts and a cgroup of their own");
     TCase *tests = test_case("memory-limit");
     tcase_add_loop_test(tests, only_what_cannot_fit_is_refused, 0, TSM_COUNT(machines));

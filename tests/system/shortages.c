@@ -9,7 +9,6 @@
 #include <sys/statvfs.h>
 #include <sys/wait.h>
 
-#include "tests/support/container.h"
 #include "tests/support/payload.h"
 #include "tests/support/scenarios.h"
 
@@ -192,6 +191,39 @@ START_TEST(a_ring_loses_nothing_when_shm_fills_up)
 }
 END_TEST
 
+enum { LARGEST_VALUE = 200 << 10 };
+
+static void write_until_full(void *unused)
+{
+    (void)unused;
+    struct tenshm_dict *dict;
+    REQUIRE(tenshm_dict_open("dict", 0, &dict) == 0);
+    uint64_t first = (uint64_t)getpid() << 32, key = first;
+    int code;
+    for (size_t size;; key++) {
+        size = payload_size(key, LARGEST_VALUE);
+        if ((code = tenshm_dict_set(dict, &key, sizeof(key), payload(size, key), size, 60)) < 0)
+            break;
+    }
+    REQUIRE(code == -ENOSPC);
+    static char value[LARGEST_VALUE];
+    struct tenshm_entry entry;
+    REQUIRE(tenshm_dict_get(dict, &key, sizeof(key), value, sizeof(value), 0, &entry) == -ENOENT);
+    while (key-- > first) {
+        REQUIRE(tenshm_dict_get(dict, &key, sizeof(key), value, sizeof(value), 0, &entry) == 0);
+        REQUIRE(entry.size == payload_size(key, LARGEST_VALUE) &&
+                payload_is(value, entry.size, key));
+    }
+}
+
+START_TEST(twenty_writers_fill_shm_and_lose_nothing)
+{
+    ck_assert(enter_pod(64));
+    ASSERT_OK(tenshm_dict_create("dict", 0, &(struct tenshm_dict *){0}));
+    run_children(20, write_until_full, NULL);
+}
+END_TEST
+
 START_TEST(a_full_disk_fails_a_save_and_keeps_the_old_file)
 {
     ck_assert(enter_pod(64));
@@ -222,6 +254,7 @@ int main(void)
         tcase_add_test(tests, processes_run_out);
         tcase_add_test(tests, shm_runs_out);
         tcase_add_test(tests, a_ring_loses_nothing_when_shm_fills_up);
+        tcase_add_test(tests, twenty_writers_fill_shm_and_lose_nothing);
         tcase_add_loop_test(tests, a_full_disk_fails_a_save_and_keeps_the_old_file, 0, 2);
     }
     return run_case(tests);

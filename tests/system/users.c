@@ -434,6 +434,26 @@ START_TEST(once_builds_once_whatever_has_its_elections_name)
 }
 END_TEST
 
+static struct gate ready;
+
+static void create_train(void *user)
+{
+    unsetenv("TENSHM_NAMESPACE");
+    REQUIRE(!user || leave_root());
+    create_number("train", (int)geteuid(), 0);
+    REQUIRE(open_number("train") == (int)geteuid());
+    report_and_hang(&ready);
+}
+
+START_TEST(two_users_each_have_their_own_object_of_one_name)
+{
+    pid_t users[2];
+    start_ready_children(users, 1, &ready, create_train, NULL);
+    start_ready_children(users + 1, 1, &ready, create_train, "another");
+    ck_assert(child_kill(users[0]) == SIGKILL && child_kill(users[1]) == SIGKILL);
+}
+END_TEST
+
 static bool has_a_second_user(void)
 {
     return geteuid() == 0 && seteuid(OTHER_USER) == 0 && seteuid(0) == 0;
@@ -460,5 +480,7 @@ int main(void)
         tests, loans_last_as_their_carrier_does_whatever_has_its_lifetime_links_name, 0, KINDS);
     tcase_add_test(tests, draft_is_shared_whatever_has_its_lifetime_links_name);
     tcase_add_loop_test(tests, once_builds_once_whatever_has_its_elections_name, 0, KINDS);
+    if (can_enter_pod()) /* Which shows that another user can run the keeper. */
+        tcase_add_test(tests, two_users_each_have_their_own_object_of_one_name);
     return run_case(tests);
 }

@@ -11,7 +11,6 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "tests/support/container.h"
 #include "tests/support/payload.h"
 
 enum {
