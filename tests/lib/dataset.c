@@ -2,11 +2,11 @@
 #include <linux/capability.h>
 #include <math.h>
 #include <stdatomic.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include "tests/support/fixtures.h"
+#include "tests/support/payload.h"
 
 static const struct tenshm_dataset_options on_device = {.device = DEVICE};
 static struct gate ready;
@@ -129,7 +129,7 @@ static void fill_draft(void *name)
 
 START_TEST(unrelated_process_fills_a_draft_or_a_writable_dataset)
 {
-    char *shared_name = mmap(NULL, 256, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    char *shared_name = shared_memory(256);
     ready = gate_new();
     pid_t filler = child_start(fill_draft, shared_name);
     struct tenshm_array blank = vector_of("number", TENSHM_I32, 1, NULL);
@@ -421,7 +421,7 @@ static void publish_kept_draft(void *name_out)
 
 START_TEST(draft_name_opens_nothing_once_published_even_if_the_publisher_died)
 {
-    char *name = mmap(NULL, 256, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    char *name = shared_memory(256);
     child_run_to_fault("segment.named", publish_kept_draft, name);
     struct tenshm_dataset *draft;
     ASSERT_FAILS(tenshm_dataset_open(name, 0, &draft), ENOENT, "has been published");
@@ -500,7 +500,7 @@ static void ask_once(void *deaths)
 
 START_TEST(once_builds_once_and_survives_its_builders)
 {
-    builds = mmap(NULL, sizeof(*builds), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    builds = shared_memory(sizeof(*builds));
     int deaths = 3 * _i;
     run_children(16, ask_once, &deaths);
     ck_assert_int_eq(*builds, deaths + 1);
@@ -511,27 +511,58 @@ START_TEST(once_builds_once_and_survives_its_builders)
 }
 END_TEST
 
-/* Slowly enough that those who wait look only now and then. */
-static int build_slowly(void *deaths, const char *name,
-                        const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
+static struct gate may_build;
+
+static int build_when_told(void *deaths, const char *name,
+                           const struct tenshm_dataset_options *options,
+                           struct tenshm_dataset **out)
 {
-    usleep(500000);
+    gate_open(&ready);
+    gate_wait(&may_build);
     return build_seven(deaths, name, options, out);
 }
 
-static void use_briefly(void *unused)
+static void use_briefly(void *build)
 {
-    (void)unused;
     struct tenshm_dataset *dataset;
-    REQUIRE(tenshm_dataset_once("data", NULL, build_slowly, &(int){0}, NULL, TENSHM_FOREVER,
-                                &dataset) == 0);
+    REQUIRE(tenshm_dataset_once("data", NULL, build ? build_when_told : build_seven, &(int){0},
+                                NULL, TENSHM_FOREVER, &dataset) == 0);
     tenshm_dataset_close(dataset);
 }
 
+/* Whether a process has the election segment open, and is asleep between two looks at it. */
+static bool waits_for_the_builder(pid_t process)
+{
+    char pattern[64], target[256];
+    snprintf(pattern, sizeof(pattern), "/proc/%d/fd/*", process);
+    TSM_CLEANUP(globfree) glob_t fds = {0};
+    glob(pattern, GLOB_NOSORT, NULL, &fds);
+    for (size_t i = 0; i < fds.gl_pathc; i++) {
+        ssize_t size = readlink(fds.gl_pathv[i], target, sizeof(target));
+        if (size > 0 && memmem(target, (size_t)size, ".once.data", strlen(".once.data")))
+            return is_asleep(process);
+    }
+    return false;
+}
+
+/* The waiters are stopped while the builder finishes, so none can open the dataset in time. */
 START_TEST(once_lasts_for_those_who_wait_even_if_the_builder_closes_at_once)
 {
-    builds = mmap(NULL, sizeof(*builds), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    run_children(8, use_briefly, NULL);
+    builds = shared_memory(sizeof(*builds));
+    may_build = gate_new();
+    pid_t builder, waiters[7];
+    start_ready_children(&builder, 1, &ready, use_briefly, "builder");
+    for (size_t i = 0; i < TSM_COUNT(waiters); i++) {
+        waiters[i] = child_start(use_briefly, NULL);
+        ASSERT_EVENTUALLY(waits_for_the_builder(waiters[i]));
+        child_stop(waiters[i]);
+    }
+    gate_open(&may_build);
+    child_join(builder);
+    for (size_t i = 0; i < TSM_COUNT(waiters); i++)
+        child_resume(waiters[i]);
+    for (size_t i = 0; i < TSM_COUNT(waiters); i++)
+        child_join(waiters[i]);
     ck_assert_int_eq(*builds, 1);
     ASSERT_EVENTUALLY(namespace_files() == 0);
 }

@@ -183,7 +183,7 @@ END_TEST
 START_TEST(keeper_is_nobodys_child)
 {
     create_number("data", 1, 0);
-    ck_assert_int_gt(keeper_pid(), 0);
+    await_keeper();
     ck_assert_int_eq(waitpid(-1, NULL, WNOHANG | __WALL), -1);
 }
 END_TEST
@@ -365,8 +365,8 @@ END_TEST
 START_TEST(signal_ends_the_wait_for_a_stopped_keeper)
 {
     struct tenshm_dataset *dataset = create_number("data", 7, 0);
-    pid_t keeper = keeper_pid();
-    ck_assert(keeper > 0 && kill(keeper, SIGSTOP) == 0);
+    pid_t keeper = await_keeper();
+    ck_assert(kill(keeper, SIGSTOP) == 0);
     interrupt_repeatedly();
     int code = tenshm_dataset_pin(dataset, TENSHM_PIN_RAM, TENSHM_HOST);
     tenshm_dataset_close(dataset);

@@ -29,11 +29,14 @@ static double processor_seconds(const pid_t *processes, size_t count)
 
 START_TEST(idle_workers_and_their_server_sleep)
 {
-    enum { IDLERS = 64, SECONDS = 2 };
-    pid_t processes[2 + IDLERS] = {start_echo_server("echo"), keeper_pid()};
+    /* A second spans two of the ticks at which waiting processes check on their peers. */
+    enum { IDLERS = 64, SECONDS = 1 };
+    pid_t processes[2 + IDLERS] = {start_echo_server("echo")};
+    processes[1] = await_keeper();
     create_jobs();
     start_ready_children(processes + 2, IDLERS, &ready, take_jobs, "echo");
-    usleep(200000);
+    for (size_t i = 0; i < TSM_COUNT(processes); i++)
+        ASSERT_EVENTUALLY(is_asleep(processes[i]));
     double before = processor_seconds(processes, TSM_COUNT(processes));
     sleep(SECONDS);
     double share = (processor_seconds(processes, TSM_COUNT(processes)) - before) / SECONDS;

@@ -51,6 +51,17 @@ static bool maps_deleted_file(pid_t process, const char *name)
     return process_has_mapped(process, text);
 }
 
+/* Wait until the server has looked for dead datasets, by giving it one to find. */
+static void await_dataset_cleanup(pid_t server)
+{
+    struct tenshm_dataset *marker = create_number("marker", 1, 0);
+    send_number(marker);
+    ck_assert_int_eq(receive_number(), 1);
+    ck_assert(process_has_mapped(server, ".marker"));
+    tenshm_dataset_close(marker);
+    ASSERT_EVENTUALLY(!process_has_mapped(server, ".marker"));
+}
+
 START_TEST(a_dataset_that_is_removed_is_served_until_its_last_holder_goes)
 {
     pid_t server = start_echo_server("echo");
@@ -63,7 +74,7 @@ START_TEST(a_dataset_that_is_removed_is_served_until_its_last_holder_goes)
     ASSERT_OK(tenshm_remove("data"));
     child_resume(server);
     ck_assert_int_eq(receive_number(), 7);
-    usleep(700000); /* The server tidies twice a second. */
+    await_dataset_cleanup(server);
     send_number(dataset);
     ck_assert_int_eq(receive_number(), 7);
     ck_assert(maps_deleted_file(server, "data"));

@@ -365,6 +365,17 @@ static void take_the_lifetime_links_name(const struct tenshm_dataset *dataset,
     child_kill(start_other_user(plant_and_stay, link, obstacle));
 }
 
+/*
+ * The keeper and tenshm_collect() reap with the same code. So only the first kind of obstacle waits
+ * for the keeper's next round, which is up to half a second away.
+ */
+static void assert_all_is_reaped(enum obstacle obstacle)
+{
+    if (obstacle != PRIVATE_FILE)
+        ASSERT_OK(tenshm_collect(NULL, NULL));
+    ASSERT_EVENTUALLY(count_ours("tenshm.*") == 0);
+}
+
 static void lend(void *lent)
 {
     REQUIRE(tenshm_lend("lent", tenshm_dataset_id(lent), "carrier", &(struct tenshm_loan){0}) == 0);
@@ -381,7 +392,7 @@ START_TEST(loans_last_as_their_carrier_does_whatever_has_its_lifetime_links_name
     struct tenshm_object object;
     ASSERT_OK(tenshm_inspect("lent", &object));
     tenshm_dataset_close(carrier);
-    ASSERT_EVENTUALLY(count_ours("tenshm.*") == 0);
+    assert_all_is_reaped(_i);
 }
 END_TEST
 
@@ -404,6 +415,7 @@ struct counts {
 };
 enum { CALLERS = 8 };
 
+/* The pause gives a second builder, if there could be one, the time to start. */
 static int build_slowly(void *counts, const char *name,
                         const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
 {
@@ -430,7 +442,7 @@ START_TEST(once_builds_once_whatever_has_its_elections_name)
     start_other_user(plant_and_stay, path_of("tenshm.%s..once.data@0", test_namespace()), _i);
     run_children(CALLERS, ask_once, counts);
     ck_assert_int_eq(counts->builds, 1);
-    ASSERT_EVENTUALLY(count_ours("tenshm.*") == 0);
+    assert_all_is_reaped(_i);
 }
 END_TEST
 
