@@ -49,7 +49,6 @@ tests_libsupport_la_SOURCES = \
 	tests/support/echo-server.c \
 	tests/support/fixtures.c \
 	tests/support/json-reports.c \
-	tests/support/observe.c \
 	tests/support/scenarios.c \
 	tests/support/suite.c \
 	tests/support/usage.c
