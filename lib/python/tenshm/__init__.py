@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._data.dataset import Dataset as Dataset
     from ._data.records import Records as Records
     from ._data.weights import Weights as Weights
+    from ._exceptions import RemoteError as RemoteError
     from ._handle import ObjectInfo as ObjectInfo
     from ._handle import objects as objects
     from ._handle import rank as rank
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from ._pool.results import WorkerDied as WorkerDied
     from ._serving.client import Answer as Answer
     from ._serving.client import Client as Client
-    from ._serving.errors import RemoteError as RemoteError
     from ._serving.server import Server as Server
     from ._serving.server import serve as serve
     from ._serving.shared_model import SharedModel as SharedModel
@@ -43,11 +43,11 @@ _EXPORTS = {
     "_data.dataset": ["Dataset"],
     "_data.records": ["Records"],
     "_data.weights": ["Weights"],
+    "_exceptions": ["RemoteError"],
     "_handle": ["ObjectInfo", "objects", "rank"],
     "_pool.pool": ["Pool"],
     "_pool.results": ["AsyncResult", "Future", "WorkerDied"],
     "_serving.client": ["Answer", "Client"],
-    "_serving.errors": ["RemoteError"],
     "_serving.server": ["Server", "serve"],
     "_serving.shared_model": ["SharedModel"],
     "_train": ["Trial", "train"],

@@ -10,7 +10,7 @@ import cloudpickle
 
 from .. import _core
 from .._channels.pickling import Packed, pack, reduce_special, unpack
-from .._serving.errors import RemoteError
+from .._exceptions import RemoteError
 from . import receive_code
 from .reducers import reduce_decoration, with_sendable_annotations
 

@@ -12,9 +12,7 @@ import os
 import sys
 import traceback
 
-
-class RemoteError(RuntimeError):
-    """An exception in another process that could not be rebuilt in this one."""
+from .._exceptions import RemoteError
 
 
 def describe(error: BaseException) -> str:
