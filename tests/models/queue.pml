@@ -1,18 +1,18 @@
 /*
- * A queue that redelivers, as in lib/channel/queue*.c.
+ * A queue that redelivers, as in lib/channel/queue/.
  *
  * Each step is one access to shared memory, and a process can crash before any of them. Nobody ever
  * waits: a producer with no free block and a taker with no job give up. Spin tries every pause, so
- * a stop needs no model. Rescuers clean the seats of the dead while the others go
- * on, and can crash too. At the end, one process that does not crash cleans up and drains the
- * queue. Memory is sequentially consistent here: the comments in the code argue the orderings.
+ * a stop needs no model. Cleaners clean up after dead participants while the others go on, and can
+ * crash too. At the end, one process that does not crash cleans up and drains the queue. Memory is
+ * sequentially consistent here: the comments in the code argue the orderings.
  */
-/* The script `check` defines the sizes. BLOCKS counts the anchor, block 0; a link of 0 is none. */
-#define SEATS (PRODUCERS + TAKERS)
+/* The script `check` sets the sizes. BLOCKS counts the sentinel, block 0; a link of 0 is none. */
+#define PARTICIPANTS (PRODUCERS + TAKERS)
 #define JOBS (PRODUCERS * PUTS)
 #define ATTEMPTS 2
 
-mtype = {FREE, DRAFT, OFFERED, TAKEN, RETRY, FAILED, ANCHOR};
+mtype = {FREE, PRIVATE, FILLED, TAKEN, RETRY, FAILED, SENTINEL};
 
 /* A block's state is one word: the first four. So is its link: the last two. */
 mtype phase[BLOCKS] = FREE;
@@ -21,7 +21,7 @@ byte number[BLOCKS], content[BLOCKS];
 byte link_id[BLOCKS], link_next[BLOCKS];
 byte head_id, head_block, tail_id, tail_block;
 byte retries_made, retries_cleared;
-bool dead[SEATS]; /* Its occupant has crashed, and nobody who is alive is cleaning it. */
+bool dead[PARTICIPANTS]; /* It has crashed, and no living cleaner has its entry. */
 
 /* What only the checks can see. */
 byte linked, taken, crashes, running;
@@ -73,7 +73,7 @@ inline find_first()
        fi;
        STEP(was = phase[next]; seen = generation[next]);
        if
-       :: was != OFFERED -> STEP(ADVANCE(head_id, head_block))
+       :: was != FILLED -> STEP(ADVANCE(head_id, head_block))
        :: else ->
 #ifdef FAULT_NO_SECOND_LOOK
            break
@@ -91,8 +91,8 @@ inline find_first()
 #define REUSABLE(b) (number[b] == 0 || number[b] + 2 <= head_id)
 #endif
 
-/* The look at a free block's number and the seizing are one step: its generation guards both. */
-inline put(seat, value)
+/* Reading a free block's number and allocating it are one step: its generation guards both. */
+inline put(who, value)
 {
     STEP(mine = 1;
          do
@@ -101,7 +101,7 @@ inline put(seat, value)
          od;
          if
          :: mine < BLOCKS ->
-             phase[mine] = DRAFT; owner[mine] = seat; generation[mine]++; attempts[mine] = 0
+             phase[mine] = PRIVATE; owner[mine] = who; generation[mine]++; attempts[mine] = 0
          :: else
          fi);
     if
@@ -111,7 +111,7 @@ inline put(seat, value)
         :: find_last();
            STEP(number[mine] = id + 1);
            STEP(link_id[mine] = id + 1; link_next[mine] = 0);
-           STEP(phase[mine] = OFFERED);
+           STEP(phase[mine] = FILLED);
            STEP(won = link_id[block] == id && link_next[block] == 0;
                 if
                 :: won ->
@@ -128,7 +128,7 @@ inline put(seat, value)
 }
 
 /* Leaves the job's block in `mine`, or 0. */
-inline take(seat)
+inline take(who)
 {
     STEP(mine = 0; seen = retries_made; won = seen != retries_cleared);
     if
@@ -137,7 +137,7 @@ inline take(seat)
         do
         :: next < BLOCKS && mine == 0 ->
             STEP(if
-                 :: phase[next] == RETRY -> phase[next] = TAKEN; owner[next] = seat; mine = next
+                 :: phase[next] == RETRY -> phase[next] = TAKEN; owner[next] = who; mine = next
                  :: else
                  fi;
                  next++)
@@ -153,7 +153,7 @@ inline take(seat)
         if :: next == 0 -> break :: else fi;
         STEP(if
              :: UNCHANGED(next) ->
-                 phase[next] = TAKEN; owner[next] = seat; mine = next;
+                 phase[next] = TAKEN; owner[next] = who; mine = next;
                  taken++; assert(number[mine] == taken && taken <= linked) /* In order. */
              :: else
              fi);
@@ -162,24 +162,24 @@ inline take(seat)
     atomic { id = 0; block = 0; next = 0; seen = 0; was = FREE; won = false }
 }
 
-inline finish(seat)
+inline finish(who)
 {
-    STEP(assert(phase[mine] == TAKEN && owner[mine] == seat && !finished[number[mine]]);
+    STEP(assert(phase[mine] == TAKEN && owner[mine] == who && !finished[number[mine]]);
          assert(content[mine] == job_content[number[mine]]);
          finished[number[mine]] = true; phase[mine] = FREE; owner[mine] = 0; mine = 0)
 }
 
-/* clean_seat() */
-inline clean(seat)
+/* clean_participant() */
+inline clean(who)
 {
     find_first();
     for (mine : 1 .. BLOCKS - 1) {
-        STEP(was = (owner[mine] == seat -> phase[mine] : FREE); seen = generation[mine]);
+        STEP(was = (owner[mine] == who -> phase[mine] : FREE); seen = generation[mine]);
         if
-        :: was == DRAFT -> STEP(phase[mine] = FREE)
+        :: was == PRIVATE -> STEP(phase[mine] = FREE)
         :: was == TAKEN ->
             STEP(attempts[mine]++; phase[mine] = (attempts[mine] == ATTEMPTS -> FAILED : RETRY))
-        :: was == OFFERED ->
+        :: was == FILLED ->
             find_last();
 #ifdef FAULT_NO_TAIL_CHECK
             STEP(won = link_next[mine] == 0);
@@ -198,63 +198,63 @@ inline clean(seat)
     STEP(retries_made++)
 }
 
-#define LEAVE(seat) \
+#define LEAVE(who) \
     atomic { FORGET; running-- }; goto gone; \
-    crashed: atomic { FORGET; dead[seat] = true; running-- }; \
+    crashed: atomic { FORGET; dead[who] = true; running-- }; \
     gone: skip
 
-proctype producer(byte seat)
+proctype producer(byte who)
 {
     LOCALS(true);
     for (count : 1 .. PUTS) {
-        put(seat, seat * PUTS + count)
+        put(who, who * PUTS + count)
     }
-    LEAVE(seat)
+    LEAVE(who)
 }
 
-proctype taker(byte seat)
+proctype taker(byte who)
 {
     LOCALS(true);
     for (count : 1 .. TAKES) {
-        take(seat);
-        if :: mine != 0 -> finish(seat) :: else fi
+        take(who);
+        if :: mine != 0 -> finish(who) :: else fi
     }
-    LEAVE(seat)
+    LEAVE(who)
 }
 
-proctype rescuer(byte seat)
+proctype cleaner(byte who)
 {
     LOCALS(true);
     if
-    :: d_step { dead[seat] -> dead[seat] = false; running++ }
+    :: d_step { dead[who] -> dead[who] = false; running++ }
     :: running == 0 -> goto gone
     fi;
-    clean(seat);
-    LEAVE(seat)
+    clean(who);
+    LEAVE(who)
 }
 
 init
 {
     LOCALS(false);
     atomic {
-        phase[0] = ANCHOR;
-        running = SEATS;
-        for (count : 0 .. SEATS - 1) {
+        phase[0] = SENTINEL;
+        running = PARTICIPANTS;
+        for (count : 0 .. PARTICIPANTS - 1) {
             if
             :: count < PRODUCERS -> run producer(count)
             :: else -> run taker(count)
             fi;
-            run rescuer(count)
+            run cleaner(count)
         }
     }
     atomic {
         _nr_pr == 1;
-        for (count : 0 .. SEATS - 1) {
+        for (count : 0 .. PARTICIPANTS - 1) {
             if :: dead[count] -> clean(count) :: else fi
         }
         do
-        :: take(SEATS);
-           if :: mine != 0 -> finish(SEATS) :: else -> break fi
+        :: take(PARTICIPANTS);
+           if :: mine != 0 -> finish(PARTICIPANTS) :: else -> break fi
         od;
         /* Every job that was linked is done or failed, and no other block is busy. */
         for (block : 1 .. BLOCKS - 1) {

@@ -1,5 +1,5 @@
 /*
- * One lane of a ring, as in lib/channel/ring-*.c. Lanes share nothing but the heap and the bell.
+ * One lane of a ring, as in lib/channel/ring/. Lanes share nothing but the heap and a wakeup.
  *
  * Each step is one access to shared memory, and a process can crash before any of them. Spin
  * also tries every pause, so a stop needs no model of its own. A successor starts only once its
@@ -13,7 +13,7 @@
 #define MESSAGES 4
 #define LIVES 3 /* Of producers, and of consumers. The last of each does not crash. */
 
-mtype = {FREE, DRAFT, OFFERED, FREEING};
+mtype = {FREE, PRIVATE, FILLED, FREEING};
 
 byte head, tail;
 byte first_half[SLOTS], second_half[SLOTS]; /* A record, written in two steps. */
@@ -40,7 +40,7 @@ proctype producer(byte life)
     for (block : 0 .. BLOCKS - 1) {
 #ifndef FAULT_NO_CLEANING
         STEP(if
-             :: phase[block] == DRAFT || (phase[block] == OFFERED && number[block] == mine) ->
+             :: phase[block] == PRIVATE || (phase[block] == FILLED && number[block] == mine) ->
                  phase[block] = FREE
              :: else
              fi);
@@ -56,10 +56,10 @@ proctype producer(byte life)
         if
         :: mine % 2 ->
             AWAIT(phase[0] == FREE || phase[1] == FREE,
-                  block = (phase[0] == FREE -> 0 : 1); phase[block] = DRAFT; generation[block]++);
+                  block = (phase[0] == FREE -> 0 : 1); phase[block] = PRIVATE; generation[block]++);
             STEP(content[block] = value);
             STEP(number[block] = mine);
-            STEP(phase[block] = OFFERED);
+            STEP(phase[block] = FILLED);
             STEP(record_block[mine % SLOTS] = block);
             STEP(record_generation[mine % SLOTS] = generation[block])
         :: else
@@ -83,7 +83,7 @@ proctype consumer(byte life)
     bool unreleased;
     consumers_gone == life;
 
-    /* take_over() */
+    /* become_consumer() */
     for (block : 0 .. BLOCKS - 1) {
         STEP(if :: phase[block] == FREEING -> phase[block] = FREE :: else fi);
     }
@@ -97,7 +97,7 @@ proctype consumer(byte life)
         :: mine % 2 ->
             STEP(block = record_block[mine % SLOTS]);
 #ifndef FAULT_NO_STATE_CHECK
-            STEP(unreleased = phase[block] == OFFERED &&
+            STEP(unreleased = phase[block] == FILLED &&
                               generation[block] == record_generation[mine % SLOTS]);
 #endif
             if

@@ -3,9 +3,9 @@
  *
  * A long sleep has no timeout here, so a lost wake-up, which in the code would last until the next
  * tick, is a hang. Nobody crashes, since it is those ticks that make up for deaths. A waker with no
- * fence may read the bell while its store is still in flight, and a nap outlasts any such store.
+ * fence may read the wakeup while its store is still in flight, and a short sleep outlasts that.
  *
- * With PASSES_ON the takers' bell wakes one sleeper, as a queue's does. Without, it wakes them all.
+ * With PASSES_ON a put wakes one taker, as in a queue. Without it, a put wakes them all.
  */
 #define TAKERS 2 /* The script `check` defines PUTS: 1 or 2. */
 #define JOINER TAKERS
@@ -39,68 +39,68 @@ end:
 #define STORE d_step { flying[me] = true; in_flight++ }
 #define DRAIN !flying[me]
 
-inline wake_all(bell)
+inline wake_all(wakeup)
 {
     d_step {
         for (seen : 0 .. TAKERS) {
-            if :: asleep_on[seen] == bell -> asleep_on[seen] = AWAKE :: else fi
+            if :: asleep_on[seen] == wakeup -> asleep_on[seen] = AWAKE :: else fi
         }
         seen = 0
     }
 }
 
-inline wake_one(bell)
+inline wake_one(wakeup)
 {
     atomic {
         if
-        :: asleep_on[0] == bell -> asleep_on[0] = AWAKE
-        :: asleep_on[1] == bell -> asleep_on[1] = AWAKE
+        :: asleep_on[0] == wakeup -> asleep_on[0] = AWAKE
+        :: asleep_on[1] == wakeup -> asleep_on[1] = AWAKE
         :: else
         fi
     }
 }
 
-/* tsm_bell_wake(), whose exchange releases the waker's store. */
-inline ring(bell, everyone, drained)
+/* tsm_wakeup_sleepers(), whose exchange releases the waker's store. */
+inline wake(wakeup, everyone, drained)
 {
-    seen = word[bell];
+    seen = word[wakeup];
     if
     :: seen % 2 ->
         drained;
         if
-        :: d_step { word[bell] == seen -> word[bell]++; seen = 0 };
-           if :: everyone -> wake_all(bell) :: else -> wake_one(bell) fi
-        :: d_step { word[bell] != seen -> seen = 0 }
+        :: d_step { word[wakeup] == seen -> word[wakeup]++; seen = 0 };
+           if :: everyone -> wake_all(wakeup) :: else -> wake_one(wakeup) fi
+        :: d_step { word[wakeup] != seen -> seen = 0 }
         fi
     :: else -> seen = 0
     fi
 }
 
-#ifdef FAULT_NO_NAP
-#define NAPS false
+#ifdef FAULT_NO_SHORT_SLEEP
+#define SLEEPS_BRIEFLY false
 #else
-#define NAPS (seen != napped_on)
+#define SLEEPS_BRIEFLY (seen != slept_on)
 #endif
 
 /* sleep_until() */
-inline await(bell, ready)
+inline await(wakeup, ready)
 {
     do
-    :: d_step { word[bell] = word[bell] | 1; seen = word[bell] };
+    :: d_step { word[wakeup] = word[wakeup] | 1; seen = word[wakeup] };
        if :: ready -> break :: else fi;
-       d_step { if :: word[bell] == seen -> asleep_on[me] = bell :: else fi };
+       d_step { if :: word[wakeup] == seen -> asleep_on[me] = wakeup :: else fi };
        atomic {
            if
-#ifdef FAULT_SHORT_NAP
-           :: asleep_on[me] == AWAKE -> napped_on = seen
+#ifdef FAULT_SLEEP_CUT_SHORT
+           :: asleep_on[me] == AWAKE -> slept_on = seen
 #else
            :: asleep_on[me] == AWAKE
 #endif
-           :: NAPS && in_flight == 0 -> asleep_on[me] = AWAKE; napped_on = seen
+           :: SLEEPS_BRIEFLY && in_flight == 0 -> asleep_on[me] = AWAKE; slept_on = seen
            fi
        }
     od;
-    atomic { seen = 0; napped_on = 0 }
+    atomic { seen = 0; slept_on = 0 }
 }
 
 #ifdef PASSES_ON
@@ -114,13 +114,13 @@ proctype producer(byte me)
     byte seen;
     STORE;
     !FENCED || DRAIN;
-    ring(JOBS, EVERYONE, DRAIN)
+    wake(JOBS, EVERYONE, DRAIN)
 }
 
 /* It takes one job, and then has other things to do. */
 proctype taker(byte me)
 {
-    byte seen, napped_on;
+    byte seen, slept_on;
     bool has_job;
     do
     :: d_step { waiting > 0 -> waiting--; has_job = true }; break
@@ -129,18 +129,18 @@ proctype taker(byte me)
     od;
 #if defined(PASSES_ON) && !defined(FAULT_NO_PASSING_ON)
     if
-    :: waiting > 0 || shut -> ring(JOBS, !has_job, true)
+    :: waiting > 0 || shut -> wake(JOBS, !has_job, true)
     :: else
     fi;
 #endif
     if
     :: has_job ->
         STORE;
-        /* announce() */
+        /* wake_if_settled() */
         if
         :: word[SETTLED] % 2 ->
             DRAIN;
-            if :: finished == PUTS -> ring(SETTLED, true, true) :: else fi
+            if :: finished == PUTS -> wake(SETTLED, true, true) :: else fi
         :: else
         fi
     :: else
@@ -150,13 +150,13 @@ proctype taker(byte me)
 /* The shutdown comes either after the join, or as soon as the jobs are in. */
 proctype owner(byte me)
 {
-    byte seen, napped_on;
+    byte seen, slept_on;
     if
     :: await(SETTLED, finished == PUTS)
     :: waiting + finished == PUTS
     fi;
     shut = true;
-    ring(JOBS, true, true)
+    wake(JOBS, true, true)
 }
 
 init

@@ -97,7 +97,10 @@ bool tsm_channel_begin_peer_check(struct tsm_channel *channel)
     int64_t last = LOAD(shared->last_checked_tick, relaxed), tick = current_tick();
     if (LIKELY(tick == last) || !CAS(shared->last_checked_tick, last, tick, relaxed))
         return false;
-    /* Read twice, since a creator that leaves in good order clears it before its lock goes. */
+    /*
+     * A creator that leaves normally clears this word before it drops its lock, so read the word
+     * again to tell that from a kill.
+     */
     uint64_t creator = LOAD(shared->creator, seq_cst);
     if (creator && !tsm_channel_is_alive(channel, creator) &&
         LOAD(shared->creator, seq_cst) == creator)

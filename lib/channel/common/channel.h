@@ -11,7 +11,7 @@
 struct tsm_shared_channel {
     struct tsm_header header;
     _Atomic uint64_t end;
-    /* Its ticket; 0 once it has left, or for a channel that is kept. */
+    /* The creator's member_id. It is 0 once the creator has left, and in a kept channel. */
     _Atomic uint64_t creator;
     _Atomic uint8_t creator_killed;    /* Set by whoever finds out. */
     _Atomic int64_t last_checked_tick; /* The tick at which someone last looked for the dead. */
@@ -21,7 +21,7 @@ struct tsm_shared_channel {
 /* The first member of each handle. */
 struct tsm_channel {
     struct tsm_shared_channel *shared;
-    /* The fork epoch in which `ticket` was taken. Changes under the fork lock. */
+    /* The fork epoch in which `member_id` was taken. It changes under the fork lock. */
     _Atomic unsigned epoch;
     uint64_t member_id;
     size_t shared_size;
@@ -43,26 +43,27 @@ int tsm_channel_open(struct tsm_channel *channel, const char *name, double timeo
 /* Accepts a channel that is all zeros, or whose creation failed. */
 void tsm_channel_close(struct tsm_channel *channel);
 
-/* Zeroed memory for a handle, aligned for TSM_APART. Release it with free(). */
+/* Zeroed memory for a handle, aligned as TSM_CACHE_ALIGNED asks. Release it with free(). */
 void *tsm_handle_new(size_t size);
 
-/* Whether this process, rather than a parent, took the handle's ticket. */
+/* Whether the handle's member_id is this process's own, and not inherited through fork(). */
 TSM_HOT bool tsm_channel_has_joined(struct tsm_channel *channel)
 {
     return LOAD(channel->epoch, acquire) == tsm_fork_epoch; /* Pairs with tsm_channel_join(). */
 }
 
-/* Take a ticket, unless this process has one. */
+/* Take a member_id, unless this process has one. */
 int tsm_channel_join(struct tsm_channel *channel);
 
-/* If this process is the creator, its end is no death from now on. */
+/* If this process is the creator, its exit will no longer be reported as a kill. */
 void tsm_channel_leave(struct tsm_channel *channel);
 
 bool tsm_channel_is_alive(struct tsm_channel *channel, uint64_t member_id);
 
 /*
- * True for one caller in each tick, who has then checked on the creator and is to check on the
- * other members. So a hundred idle processes make one round of system calls, and not a hundred.
+ * Returns true to one caller in each tick. It has then checked that the creator is alive, and that
+ * caller must check the other members. So a hundred idle processes make one round of system calls
+ * between them, and not one each.
  */
 bool tsm_channel_begin_peer_check(struct tsm_channel *channel);
 

@@ -6,9 +6,9 @@
 #include "core/fault.h"
 
 /*
- * Narrow extents share windows on the file, so that meeting a new size costs no mapping. Windows
- * overlap, so an extent lies wholly in the one that it starts in. A wide one is mapped by itself,
- * and starts on a huge page.
+ * Small extents are reached through shared windows on the file, so that a new size class seldom
+ * costs another mapping. Windows overlap, so an extent lies wholly in the one that it starts in. A
+ * wide extent is mapped by itself, and starts on a huge page.
  */
 #define WINDOW (32 * TSM_MIB)
 #define WIDE_EXTENT (4 * TSM_MIB)
@@ -61,7 +61,7 @@ static int add_mapping(struct tsm_channel_file *file, uint64_t offset, uint64_t 
     return 0;
 }
 
-/* In the newest mapping that has all of it. */
+/* The range's address in the newest mapping that covers all of it, or NULL. */
 static char *find_mapped(const struct tsm_channel_file *file, uint64_t offset, uint64_t size)
 {
     for (const struct tsm_extent_mapping *at = file->mappings; at; at = at->next)

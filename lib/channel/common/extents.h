@@ -21,7 +21,9 @@ struct tsm_channel_file {
  */
 int tsm_extent_place(struct tsm_channel_file *file, _Atomic uint64_t *offset, uint64_t size);
 
-/* Map a placed extent into `*address`, until the space closes. */
+/*
+ * Map a placed extent, and store its address in `*address`. It stays mapped until the file closes.
+ */
 int tsm_extent_map(struct tsm_channel_file *file, _Atomic uint64_t *offset, uint64_t size,
                    _Atomic(char *) *address);
 

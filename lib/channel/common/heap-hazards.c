@@ -1,11 +1,11 @@
 /*
  * Reading a large block that may be freed meanwhile. Touching it after its pages were given back
- * would fault them in again, or raise SIGBUS. So the reader posts a notice, and whoever is about to
- * give the pages back looks for one.
+ * would fault them in again, or raise SIGBUS. So the reader sets a hazard pointer to the block, and
+ * whoever is about to give the pages back checks for one first.
  */
 #include "channel/common/channel.h"
 
-/* A notice is a ticket above a block. */
+/* A hazard holds its reader's member_id in the high half, and the block's ref in the low half. */
 static bool clear_if_reader_died(struct tsm_channel *channel, _Atomic uint64_t *slot,
                                  uint64_t hazard)
 {
@@ -17,10 +17,11 @@ static bool clear_if_reader_died(struct tsm_channel *channel, _Atomic uint64_t *
 
 bool tsm_heap_has_hazard(struct tsm_heap *heap, tsm_ref ref)
 {
-    FENCE(seq_cst); /* Either we see the notice, or its reader sees the block's new generation. */
+    FENCE(seq_cst); /* Either we see the hazard, or its reader sees the new generation. */
     for (unsigned i = 0; i < TSM_HAZARDS; i++) {
         _Atomic uint64_t *slot = &heap->shared->hazards[i];
-        uint64_t hazard = LOAD(*slot, acquire); /* If it is gone, so is its reader. */
+        /* Pairs with the release in tsm_heap_read_large(): the reader has finished. */
+        uint64_t hazard = LOAD(*slot, acquire);
         if ((tsm_ref)hazard == ref && !clear_if_reader_died(tsm_channel_of(heap), slot, hazard))
             return true;
     }
@@ -38,12 +39,12 @@ static _Atomic uint64_t *set_hazard(struct tsm_channel *channel, tsm_ref ref)
             CAS(hazards[i], 0, channel->member_id << 32 | ref, seq_cst))
             return &hazards[i];
     for (unsigned i = 0; i < TSM_HAZARDS; i++)
-        clear_if_reader_died(channel, &hazards[i],
-                             LOAD(hazards[i], relaxed)); /* For the next reader. */
+        /* All are in use. Clear those of dead readers, so that the next read finds one free. */
+        clear_if_reader_died(channel, &hazards[i], LOAD(hazards[i], relaxed));
     return NULL;
 }
 
-/* Slower, but safe with no notice: the kernel reads a hole as zeros. */
+/* This is slower, but needs no hazard, because the kernel reads a hole as zeros. */
 static int read_file(const struct tsm_segment *segment, uint64_t offset, char *to, size_t size)
 {
     for (size_t done = 0; done < size;) {

@@ -23,14 +23,15 @@ static bool allocate_warm(struct tsm_heap *heap, unsigned size_class, unsigned o
 {
     _Atomic tsm_ref *slots = warm_slots(heap, size_class);
     for (unsigned i = 0; i < TSM_WARM_SLOTS; i++) {
-        tsm_ref ref = LOAD(slots[i], acquire); /* Pairs with list(): its slab is placed. */
+        /* Pairs with add_to_warm_list(): the block's slab is placed. */
+        tsm_ref ref = LOAD(slots[i], acquire);
         if (tsm_class_of(ref) == size_class && tsm_heap_try_allocate(heap, ref, owner, out))
             return true;
     }
     return false;
 }
 
-/* Only a block's owner lists it or unlists it, so a list has it at most once. */
+/* Only a block's owner adds it to the warm list or removes it, so it is listed at most once. */
 static void remove_from_warm_list(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot)
 {
     _Atomic tsm_ref *slots = warm_slots(heap, tsm_class_of(snapshot->ref));
@@ -57,7 +58,7 @@ static bool try_keep_warm(struct tsm_heap *heap, const struct tsm_block_snapshot
            add_to_warm_list(heap, snapshot, tsm_max(WARM_BYTES / bytes, 1));
 }
 
-/* The block is unlisted, and has a new generation that tells stale readers to try again. */
+/* The block must be off the warm list, with a new generation that makes stale readers retry. */
 static void drop_pages(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot)
 {
     if (tsm_heap_has_hazard(heap, snapshot->ref)) {
@@ -83,8 +84,8 @@ bool tsm_heap_free_large(struct tsm_heap *heap, struct tsm_block_snapshot snapsh
     if (!CAS(snapshot.block->state, snapshot.state, owned, acq_rel))
         return false;
     snapshot.state = owned;
-    remove_from_warm_list(heap,
-                          &snapshot); /* It is still listed if its last owner died just here. */
+    /* The block is still listed if its last owner died just after listing it. */
+    remove_from_warm_list(heap, &snapshot);
     if (!try_keep_warm(heap, &snapshot) && tsm_heap_try_own(&snapshot, caller))
         drop_pages(heap, &snapshot);
     mark_free(&snapshot);
@@ -140,7 +141,7 @@ static int add_pages(struct tsm_heap *heap, const struct tsm_block_snapshot *sna
     return 0;
 }
 
-/* Make a large block that we have just seized ready for `size` bytes, or else give it up. */
+/* Give a newly allocated large block the pages for `size` bytes. On failure, free it. */
 static int prepare_large_block(struct tsm_heap *heap, const struct tsm_block_snapshot *snapshot,
                                uint64_t size)
 {

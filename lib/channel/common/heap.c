@@ -49,9 +49,9 @@ static uint32_t count_busy(struct tsm_heap *heap, unsigned size_class, uint32_t 
 }
 
 /*
- * Whether the search is at the end of a lap, with two thirds of the class busy. Processes whose
- * runs overlap each report the same blocks, and in a short class that would add up, sooner or
- * later, to growth that nothing needs. So there the blocks are counted.
+ * Whether the search has been once round the class and found two thirds of it busy. Processes whose
+ * runs overlap count the same busy block more than once, which would sooner or later make a short
+ * class grow for nothing. So the busy blocks of a short class are counted again here.
  */
 static bool is_crowded(struct tsm_heap *heap, unsigned size_class, uint32_t count)
 {
@@ -77,7 +77,8 @@ static int start_run(struct tsm_heap *heap, unsigned size_class, uint32_t next)
         (uint32_t)tsm_min(next + (size_class < TSM_SMALL_CLASSES ? RUN_BLOCKS : 1), count);
     STORE(shared->cursor, stop, relaxed);
     STORE(local->next, next, relaxed);
-    STORE(local->stop, stop, release); /* Passes on what tsm_shelf_count() acquired. */
+    /* Passes on to our other threads what tsm_slab_array_count() acquired. */
+    STORE(local->stop, stop, release);
     return 0;
 }
 
@@ -106,8 +107,7 @@ static bool allocate_any(struct tsm_heap *heap, unsigned size_class, unsigned ow
     return false;
 }
 
-/* Sizes that are rare share their blocks, or each would come to keep enough for its worst moment.
- */
+/* Rare sizes share their blocks. Otherwise each class would keep enough for its own peak. */
 static bool allocate_shared(struct tsm_heap *heap, unsigned size_class, unsigned owner,
                             struct tsm_block_snapshot *out)
 {
@@ -178,8 +178,8 @@ static int for_each_from(struct tsm_heap *heap, tsm_ref first,
             struct tsm_block_snapshot snapshot = {.ref = tsm_ref_to(size_class, i)};
             if (!(snapshot.block = tsm_heap_at(heap, snapshot.ref)))
                 return tsm_map_error();
-            snapshot.state =
-                LOAD(snapshot.block->state, acquire); /* Its fields are as new as it is. */
+            /* Acquire, so that the block's other fields are at least as new as this state. */
+            snapshot.state = LOAD(snapshot.block->state, acquire);
             int result = tsm_phase(snapshot.state) == TSM_BLOCK_FREE ? 0 : visit(context, snapshot);
             if (result)
                 return result;

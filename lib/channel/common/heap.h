@@ -1,10 +1,10 @@
 /*
- * The blocks that hold a queue's jobs, a dict's entries and a ring's large messages.
+ * The heap holds a queue's jobs, a dict's entries and a ring's large messages, each in a block.
  *
- * There is no free list for a death to break. A block's state word names its owner, one
- * compare-and-swap on that word allocates it, and whatever a dead owner had is found by looking.
- * A block stays a block of its class for ever, so a stale reference is safe to follow, and the
- * generation in the state word shows that it is stale.
+ * It has no free list, which a killed process could leave broken. Instead a block's state word
+ * names its owner, one compare-and-swap on that word allocates it, and a dead owner's blocks are
+ * found by scanning. A block never changes its size class, so a stale reference is safe to follow,
+ * and the generation in the state word shows that it is stale.
  */
 #pragma once
 
@@ -17,7 +17,9 @@
 #define TSM_LARGEST_SMALL (65536 - sizeof(struct tsm_block))
 #define TSM_LARGEST_PAYLOAD ((uint64_t)1 << 42)
 
-/* A class above TSM_SHELF_BITS, and an index plus 1. 0 is no block. */
+/*
+ * Names a block: its index plus 1 in the low TSM_SLAB_ARRAY_BITS, and its class above. 0 is none.
+ */
 typedef uint32_t tsm_ref;
 
 /* Its owner writes the fields. They are atomic because holders of stale references read them. */
@@ -25,7 +27,7 @@ struct tsm_block {
     _Atomic uint64_t state;
     _Atomic uint64_t size;
     _Atomic uint64_t tag;
-    _Atomic uint64_t number; /* Its place among a lane's messages, the jobs or the keys. */
+    _Atomic uint64_t number; /* Its sequence number in its lane, queue or dict. */
     union {
         _Atomic uint64_t next;    /* In a queue. */
         _Atomic uint64_t version; /* In a dict. */
@@ -40,19 +42,26 @@ struct tsm_large_prefix {
     uint64_t reserved;         /* Bytes that are sure to have pages, or 0 for the first page. */
     uint32_t warm_slot;        /* Where it was last listed as warm. */
     _Atomic uint8_t is_recent; /* Freed since the last tsm_heap_trim_idle(), which clears it. */
-    /* Puts the data in mid-page. A copy is slow when its two ends are nearly as far into a page. */
+    /*
+     * Makes the data start in the middle of a page. A copy is slow when its source and its target
+     * have nearly the same offset in their pages, and callers' large buffers start near a page's
+     * start.
+     */
     char unused[2048 - sizeof(struct tsm_block) - 13];
 };
 _Static_assert(sizeof(struct tsm_large_prefix) == 2000, "shared layout");
 
-/* A state is a generation, a count of attempts, an owner's seat and a phase, from the top down. */
+/*
+ * A state word holds, from the top bits down: a generation, a count of attempts, the owner's index
+ * among the participants, and a phase.
+ */
 enum tsm_phase {
     TSM_BLOCK_FREE,
     TSM_BLOCK_PRIVATE, /* Its owner is filling it or emptying it. Garbage if the owner dies. */
     TSM_BLOCK_FILLED,  /* Filled, and published or about to be. */
     TSM_FIRST_CUSTOM_PHASE,
 };
-/* For an owner of which there is one: a consumer, or a dict's writer. */
+/* The owner index of a ring's consumer or a dict's writer, neither of which has an entry. */
 #define TSM_NO_PARTICIPANT 0xffffU
 #define TSM_ATTEMPT ((uint64_t)1 << 20)
 #define TSM_GENERATION ((uint64_t)1 << 24)
@@ -81,7 +90,7 @@ TSM_HOT uint64_t tsm_state(uint64_t state, unsigned phase, unsigned owner)
 #define TSM_WARM_SLOTS 64
 #define TSM_HAZARDS 64
 
-/* But for the shelves and the notices, these are hints: any value is safe. */
+/* Everything here but `blocks` and `hazards` is a hint, so any value is safe. */
 struct tsm_shared_heap {
     struct {
         TSM_CACHE_ALIGNED _Atomic uint32_t cursor; /* Where the search for a free block goes on. */
@@ -91,7 +100,7 @@ struct tsm_shared_heap {
     /* Free large blocks that have kept their pages. */
     _Atomic tsm_ref warm[TSM_CLASSES - TSM_SMALL_CLASSES][TSM_WARM_SLOTS];
     _Atomic int64_t trimmed_at;
-    TSM_CACHE_ALIGNED _Atomic uint64_t hazards[TSM_HAZARDS]; /* See borrow.c. */
+    TSM_CACHE_ALIGNED _Atomic uint64_t hazards[TSM_HAZARDS]; /* See heap-hazards.c. */
 };
 
 struct tsm_heap {
@@ -160,7 +169,7 @@ TSM_HOT unsigned tsm_class_for(uint64_t size)
     return TSM_SMALL_CLASSES + tsm_log2(last + sizeof(struct tsm_large_prefix)) - 16;
 }
 
-/* NULL if it cannot be mapped; see tsm_unmapped(). */
+/* The block `ref`, or NULL if it cannot be mapped; tsm_map_error() then gives the error. */
 TSM_HOT struct tsm_block *tsm_heap_at(struct tsm_heap *heap, tsm_ref ref)
 {
     char *start = tsm_slab_array_at(tsm_heap_blocks_of(heap, ref), ref - 1);
@@ -186,7 +195,7 @@ TSM_HOT void tsm_heap_prefetch(const struct tsm_heap *heap,
     tsm_prefetch_to_write((const void *)(block + TSM_CACHE_LINE));
 }
 
-/* Make one particular block a draft of `owner`'s, if it is free. */
+/* Make a block private to `owner`, in a new generation, unless its state has changed. */
 TSM_HOT bool tsm_heap_try_own(struct tsm_block_snapshot *snapshot, unsigned owner)
 {
     uint64_t owned =
@@ -216,7 +225,7 @@ TSM_HOT bool tsm_heap_try_allocate(struct tsm_heap *heap, tsm_ref ref, unsigned 
     return tsm_heap_is_free(heap, ref, out) && tsm_heap_try_own(out, owner);
 }
 
-/* A draft with room for `size` bytes of data. Never waits for anyone. */
+/* Allocate a private block for `size` bytes of data. Never waits for another process. */
 int tsm_heap_allocate(struct tsm_heap *heap, uint64_t size, unsigned owner,
                       struct tsm_block_snapshot *out);
 
@@ -249,7 +258,7 @@ TSM_HOT bool tsm_heap_free(struct tsm_heap *heap, struct tsm_block_snapshot snap
 /* Give back the pages of free large blocks. */
 void tsm_heap_trim(struct tsm_heap *heap, unsigned caller);
 
-/* The same, for those that have lain free for a tick or so. Cheap enough to call often. */
+/* The same, for blocks that have been free for about a tick. It is cheap enough to call often. */
 void tsm_heap_trim_idle(struct tsm_heap *heap, unsigned caller);
 
 /* Call `visit` for each block that is not free, until it gives something other than 0. */
@@ -267,7 +276,7 @@ int tsm_heap_find(struct tsm_heap *heap, unsigned phases, _Atomic tsm_ref *curso
 /* Where a block, or its prefix, lies in the file. */
 uint64_t tsm_heap_offset(struct tsm_heap *heap, tsm_ref ref);
 
-/* borrow.c */
+/* heap-hazards.c */
 bool tsm_heap_has_hazard(struct tsm_heap *heap, tsm_ref ref);
 int tsm_heap_read_large(struct tsm_heap *heap, struct tsm_block_snapshot snapshot, uint64_t offset,
                         void *to, size_t size);

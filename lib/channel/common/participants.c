@@ -1,8 +1,10 @@
 #include "channel/common/participants.h"
 
-/* Each newcomer looks at this many seats, so that most seats are never those of the dead. */
+/*
+ * Each new participant checks this many entries, so that dead ones cannot come to fill the table.
+ */
 #define PROBES_PER_ADD 4
-/* Up to this many, it looks at them all before it adds one. */
+/* While the table is this short, a new participant checks every entry before it adds one. */
 #define FEW_ENTRIES 32
 
 _Static_assert(TSM_MAX_PARTICIPANTS < TSM_NO_PARTICIPANT &&
@@ -20,7 +22,10 @@ void tsm_participants_attach(struct tsm_participants *participants, struct tsm_c
 
 static bool has_role(struct tsm_participant *entry, unsigned any_of)
 {
-    /* Pair with tsm_roster_vacate() and rescue(): what a departed occupant published is visible. */
+    /*
+     * These pair with the releases in tsm_participants_remove() and help_cleaner(), so whatever a
+     * departed participant published is visible.
+     */
     uint32_t roles = LOAD(entry->roles, acquire);
     return (roles & any_of) && !(roles & TSM_LEFT) &&
            !(LOAD(entry->member_id, acquire) & TSM_HELPED);
@@ -34,17 +39,18 @@ int tsm_participants_remove(struct tsm_participants *participants, unsigned inde
     TSM_TRY(participants->clean(participants->channel, entry, index));
     tsm_fault_point("participant-cleaned");
     STORE(entry->roles, 0, release);
-    STORE(entry->member_id, 0,
-          release); /* Pairs with try_seats(): the next occupant finds it clean. */
+    /* Pairs with take_vacant_entry(): the next participant finds the entry clean. */
+    STORE(entry->member_id, 0, release);
     participants->on_removed(participants->channel);
     return 0;
 }
 
-/* The occupant of a seat that holds `ticket` is dead. False if the seat has moved on. */
+/* Record the roles of the dead `member_id`. Returns false if the entry has since changed hands. */
 static bool record_death(struct tsm_participants *participants, struct tsm_participant *entry,
                          uint64_t member_id)
 {
-    uint32_t roles = LOAD(entry->roles, acquire); /* If a successor's, we see its ticket next. */
+    /* Acquire, so that if these are a successor's roles, the next load sees its member_id. */
+    uint32_t roles = LOAD(entry->roles, acquire);
     if (LOAD(entry->member_id, relaxed) != member_id)
         return false;
     if (!(roles & TSM_LEFT))
@@ -86,7 +92,7 @@ static int reap_entry(struct tsm_participants *participants, unsigned index, uin
     tsm_fault_point("participant-reaping");
     int result = tsm_participants_remove(participants, index);
     if (result < 0)
-        STORE(entry->member_id, member_id, release); /* Leave it to someone who can. */
+        STORE(entry->member_id, member_id, release); /* Let another process try. */
     return result;
 }
 
@@ -108,7 +114,7 @@ static int reap_some(struct tsm_participants *participants)
     return 0;
 }
 
-/* 1 if it took one of the first `count` seats. */
+/* Returns 1 if it took one of the first `count` entries, and 0 if none would do. */
 static int take_vacant_entry(struct tsm_participants *participants, unsigned count,
                              bool only_reusable, unsigned *index, struct tsm_participant **out)
 {

@@ -45,7 +45,8 @@ int tsm_slab_array_grow(struct tsm_slab_array *array, uint32_t count, uint64_t b
     uint64_t left_in_slab =
         tsm_min((2U << tsm_log2(position)) - position, TSM_SLAB_ARRAY_LIMIT - count);
     uint64_t start = (position - (1U << tsm_log2(position))) * array->stride;
-    if (bytes >= TSM_HUGE_PAGE) /* Up to the end of one, which the kernel can then give whole. */
+    /* End on a huge page's boundary, so that the kernel can supply a whole one. */
+    if (bytes >= TSM_HUGE_PAGE)
         bytes = tsm_round_up(start + array->stride, TSM_HUGE_PAGE) - start;
     bytes = tsm_min(bytes, left_in_slab * array->stride);
     uint64_t added = bytes / array->stride;

@@ -2,7 +2,10 @@
 
 #include "channel/common/extents.h"
 
-/* A shelf is an array that only grows: slab k is an extent twice the size of slab k - 1. */
+/*
+ * A shared array that only grows, and whose elements never move. It is made of slabs: each is an
+ * extent of the channel's file, twice as long as the one before.
+ */
 #define TSM_SLAB_ARRAY_BITS 26
 #define TSM_SLAB_ARRAY_LIMIT ((1U << TSM_SLAB_ARRAY_BITS) - 2)
 
@@ -16,7 +19,7 @@ struct tsm_slab_array {
     struct tsm_shared_slab_array *shared;
     uint64_t stride;
     uint32_t first_slab_length; /* Elements in slab 0: a power of two. */
-    /* By the log of the slab's length. */
+    /* Each slab's address in this process, indexed by the base-2 log of its length. */
     _Atomic(char *) slabs[TSM_SLAB_ARRAY_BITS + 1];
 };
 
@@ -25,7 +28,7 @@ void tsm_slab_array_attach(struct tsm_slab_array *array, struct tsm_channel_file
 
 TSM_HOT uint32_t tsm_slab_array_count(const struct tsm_slab_array *array)
 {
-    /* Pairs with tsm_shelf_grow(): the elements' pages are reserved. */
+    /* Pairs with tsm_slab_array_grow(): the elements' pages are reserved. */
     return LOAD(array->shared->count, acquire);
 }
 
@@ -36,7 +39,7 @@ TSM_HOT unsigned tsm_log2(uint64_t value)
 
 char *tsm_slab_array_map(struct tsm_slab_array *array, unsigned slab);
 
-/* An element, or NULL if its slab cannot be mapped; tsm_unmapped() then gives the error. */
+/* An element, or NULL if its slab cannot be mapped; tsm_map_error() then gives the error. */
 TSM_HOT void *tsm_slab_array_at(struct tsm_slab_array *array, uint32_t index)
 {
     uint32_t position = (index & ((1U << TSM_SLAB_ARRAY_BITS) - 1)) + array->first_slab_length;
@@ -57,7 +60,7 @@ int tsm_slab_array_reserve(struct tsm_slab_array *array, uint32_t index, uint64_
                            uint64_t to);
 
 /*
- * Add zeroed elements, unless the count is no longer `count`: about `bytes` of them, or else one
- * whose first `bytes` alone have pages.
+ * Add about `bytes` of zeroed elements, unless another process has already grown the array past
+ * `count`. If one element is larger than `bytes`, add one, with pages only for its first `bytes`.
  */
 int tsm_slab_array_grow(struct tsm_slab_array *array, uint32_t count, uint64_t bytes);

@@ -10,7 +10,10 @@
 #define MIN_SPIN_NS (25 * TSM_MICROSECOND)
 #define MAX_SPIN_NS (250 * TSM_MICROSECOND)
 #define LONGEST_COPY (2 * TSM_MILLISECOND)
-/* Far longer than a store stays in flight, and long enough that its timer is seldom the next. */
+/*
+ * Far longer than a store stays in flight, and long enough that the kernel seldom has to reprogram
+ * its timer for it.
+ */
 #define SHORT_SLEEP (10 * TSM_MILLISECOND)
 
 void tsm_wakeup_sleepers(struct tsm_wakeup *wakeup, int count)
@@ -55,7 +58,10 @@ static int64_t spin_ns_of(const struct tsm_waiter *waiter)
     return waiter->spin_ns && *waiter->spin_ns ? *waiter->spin_ns : DEFAULT_SPIN_NS;
 }
 
-/* To yield and then sleep all the same is the worst of both, so next time do more or less of it. */
+/*
+ * Yielding is wasted if we then sleep anyway. So yield for longer next time if that would have been
+ * enough, and for less if not.
+ */
 static void adapt_spin_ns(const struct tsm_waiter *waiter, int64_t started, int result)
 {
     if (waiter->spin_ns)
@@ -85,7 +91,8 @@ static int check_peers_and_poll(const struct tsm_waiter *waiter)
 
 static uint32_t set_sleeper_flag(struct tsm_wakeup *wakeup)
 {
-    uint32_t word = FETCH(or, wakeup->word, 1, acquire) | 1; /* Pairs with tsm_bell_wake(). */
+    /* Pairs with the release in tsm_wakeup_sleepers(). */
+    uint32_t word = FETCH(or, wakeup->word, 1, acquire) | 1;
     FENCE(seq_cst); /* The flag is visible before we poll again. */
     return word;
 }
@@ -94,7 +101,8 @@ static int sleep_until(const struct tsm_waiter *waiter, int64_t deadline,
                        struct tsm_blocked_signals *signals)
 {
     uint32_t last_word = 0;
-    int64_t short_sleep_ends = 0; /* By the clock, since a late wake-up can cut a nap short. */
+    /* The short sleep is measured by the clock, because a late wake-up can interrupt it. */
+    int64_t short_sleep_ends = 0;
     for (;;) {
         tsm_signals_block(signals);
         uint32_t word = set_sleeper_flag(waiter->wakeup);

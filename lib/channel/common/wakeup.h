@@ -1,9 +1,10 @@
 /*
  * Sleeping and waking, at the cost of one load for a waker who finds nobody asleep.
  *
- * A waker stores its data and then reads the bell, with no fence between. So it can miss a sleeper
- * who arrives while that store is still in flight, and who misses the store in turn. The sleeper
- * covers this: after raising the flag it only naps, and looks again before it sleeps for long.
+ * A waker stores its data and then reads the wakeup's word, with no fence between. So it can miss a
+ * sleeper who arrives while that store is still in flight, and who misses the store in turn. The
+ * sleeper makes up for this: its first sleep after setting the flag is short, and it polls again
+ * before it sleeps for long.
  */
 #pragma once
 
@@ -12,7 +13,7 @@
 
 /* All zeros is ready for use. tests/models/wakeup.pml checks that no wake-up is lost. */
 struct tsm_wakeup {
-    _Atomic uint32_t word; /* The low bit says that someone may be asleep; rings add 1. */
+    _Atomic uint32_t word; /* Bit 0 is set while someone may be asleep. A waker adds 1. */
 };
 
 TSM_HOT bool tsm_wakeup_has_sleepers(struct tsm_wakeup *wakeup)
@@ -30,14 +31,16 @@ TSM_HOT void tsm_wakeup_all(struct tsm_wakeup *wakeup)
 }
 
 /*
- * Wake one sleeper, who raises the flag again for the rest, and must ring if it leaves work for
- * them. If it is killed or stopped first, they wake at the next tick. One that finds work takes no
- * nap, so a store that brings more must not be in flight: make it seq_cst. An unlock need not be,
- * as nobody finds the lock free before it lands.
+ * Wake one sleeper. That one sets the flag again for the others, and must wake the next if it
+ * leaves work for them. If it is killed or stopped first, they wake at the next tick.
+ *
+ * A sleeper that finds work returns at once, without the short sleep that covers a store in flight.
+ * So a store that adds work must be seq_cst. An unlock need not be, because nobody can find the
+ * lock free before that store lands.
  */
 TSM_HOT void tsm_wakeup_one(struct tsm_wakeup *wakeup)
 {
-    if (UNLIKELY(LOAD(wakeup->word, seq_cst) & 1)) /* Pairs with the fence in raise_flag(). */
+    if (UNLIKELY(LOAD(wakeup->word, seq_cst) & 1)) /* Pairs with the fence in set_sleeper_flag(). */
         tsm_wakeup_sleepers(wakeup, 1);
 }
 
@@ -47,18 +50,18 @@ struct tsm_waiter {
     struct tsm_wakeup *wakeup;
     /* 1 to stop waiting, 0 to go on, or an error. */
     int (*poll)(void *context);
-    /* Looks for the dead, whose deaths ring no bell. Called before each sleep and timeout. */
+    /* Checks for dead peers, since a death wakes nobody. Called before each sleep and timeout. */
     int (*check_peers)(void *context);
     void *context;
     const char *timeout_message; /* The message for -ETIMEDOUT. */
-    bool wakes_one;              /* The bell is rung with tsm_bell_ring_one(). */
-    /* Between polls, beyond one. Each poll takes a cache line from a peer who may be busy. */
+    bool wakes_one;              /* Its wakers use tsm_wakeup_one(). */
+    /* Extra pauses between polls, since each poll takes a cache line from a busy peer. */
     unsigned pauses;
     bool sleeps_at_once;  /* The wait is likely to be long. */
-    bool may_miss_wakeup; /* A lost wake-up does no harm, so there is no need to nap. */
+    bool may_miss_wakeup; /* A lost wake-up does no harm, so skip the short sleep. */
     /* Optional: how long to yield, which each wait adjusts for the next. 0 at first. */
     int64_t *spin_ns;
-    /* What the other side may be busy copying, which makes it worth holding out for longer. */
+    /* The bytes that the peer may be copying now. The more there are, the longer we yield. */
     uint64_t bytes_in_flight;
 };
 

@@ -46,7 +46,7 @@ static int poll_redelivering(struct tenshm_queue *queue)
         LOAD(job.block->number, relaxed), tenshm_queue_name(queue), TENSHM_MAX_ATTEMPTS);
 }
 
-/* A killed taker answers for none, even if whoever cleans its seat has been stopped. */
+/* A killed taker's jobs are not pending, even if the cleaner of its entry has been stopped. */
 static uint64_t count_pending(struct queue_participant *participant)
 {
     uint64_t pending = LOAD(participant->pending, acquire);
@@ -55,9 +55,9 @@ static uint64_t count_pending(struct queue_participant *participant)
 }
 
 /*
- * Jobs that were taken, are not finished, and that no taker answers for. A job is counted as held
- * before it is taken, and as finished before it is no longer held. So, read in this order, a race
- * can only hide a lost job until the next look, and never invent one.
+ * Counts the unfinished jobs that were taken and that no living taker has. A job is counted as
+ * pending before it is taken, and as finished before it stops being pending. So, with the reads in
+ * this order, a race can hide a lost job until the next check, but never invent one.
  */
 static int count_lost(struct tenshm_queue *queue, int64_t *out)
 {

@@ -1,7 +1,7 @@
 /* Adding jobs. */
 #include "channel/queue/queue.h"
 
-/* How long a producer holds out for a stretch of room, so that one wake-up pays for many jobs. */
+/* How long a producer waits for many free places, so that one wake-up serves many jobs. */
 #define BULK_WAIT_SECONDS 0.01
 
 /* Whether the job after `last` would fit. It looks at the head only when it seems not to. */
@@ -98,7 +98,7 @@ TSM_HOT int append(struct tenshm_queue *queue, struct tsm_block_snapshot *job,
         /* After the link is empty: from here on, was_linked() can tell how far we got. */
         STORE(job->block->state, job->state, release);
         tsm_fault_point("queue-filled");
-        /* Releases the job, and lands before we look at the bell. */
+        /* Releases the job. It is seq_cst because tsm_wakeup_one() needs that. */
         if (LIKELY(CAS(last.block->next, link_to(last.id, 0), link_to(last.id, job->ref), seq_cst)))
             break;
     }
@@ -113,7 +113,7 @@ static TSM_COLD void discard_unlinked(struct tenshm_queue *queue, struct tsm_blo
 {
     job->state = LOAD(job->block->state, relaxed);
     if (tsm_phase(job->state) == TSM_BLOCK_FILLED)
-        STORE(job->block->number, 0, relaxed); /* It never was the job that it meant to be. */
+        STORE(job->block->number, 0, relaxed); /* It was never linked, so it has no id. */
     tsm_heap_free(&queue->channel.heap, *job, queue->participant_index);
 }
 

@@ -54,15 +54,15 @@ TSM_HOT tsm_ref link_ref(tsm_link link)
 
 struct queue_participant {
     TSM_CACHE_ALIGNED struct tsm_participant base;
-    /* Without redelivery: at least the jobs that its occupant took and nobody has called done. */
+    /* Without redelivery: at least the number of jobs that it took and that are not yet done. */
     _Atomic uint64_t pending;
-    _Atomic uint32_t generation; /* Changes with its occupant. */
+    _Atomic uint32_t generation; /* Changes whenever the entry is vacated. */
 };
 
 struct shared_queue {
     struct tsm_shared_channel channel;
     struct tsm_shared_participants participants;
-    _Atomic uint64_t pending_of_departed; /* What `held` was, for takers that left in good order. */
+    _Atomic uint64_t pending_of_departed; /* Summed over takers that left normally. */
 
     TSM_CACHE_ALIGNED _Atomic tsm_link tail;
     TSM_CACHE_ALIGNED _Atomic tsm_link head;
@@ -180,12 +180,12 @@ int tsm_queue_register(struct tenshm_queue *queue, unsigned role);
 
 TSM_HOT bool queue_has_role(struct tenshm_queue *queue, unsigned role)
 {
-    uint64_t epoch_and_roles =
-        LOAD(queue->epoch_and_roles, acquire); /* Pairs with tsm_queue_sit(). */
+    /* Pairs with the release in register_locked(). */
+    uint64_t epoch_and_roles = LOAD(queue->epoch_and_roles, acquire);
     return epoch_and_roles >> 32 == tsm_fork_epoch && (epoch_and_roles & role);
 }
 
-/* See that this process has a seat, and `role` in it. */
+/* Make sure that this process is a participant, and has `role`. */
 TSM_HOT int queue_ensure_role(struct tenshm_queue *queue, unsigned role)
 {
     return LIKELY(queue_has_role(queue, role)) ? 0 : tsm_queue_register(queue, role);
@@ -193,7 +193,7 @@ TSM_HOT int queue_ensure_role(struct tenshm_queue *queue, unsigned role)
 
 TSM_HOT bool queue_may_have_retries(struct shared_queue *shared)
 {
-    /* Pairs with go_through_blocks(): the jobs that it made retries are seen as such. */
+    /* Pairs with recover_blocks(): the jobs that it returned are seen as JOB_RETRY. */
     return LOAD(shared->retries_made, acquire) != LOAD(shared->retries_cleared, relaxed);
 }
 
@@ -211,13 +211,13 @@ TSM_HOT bool queue_count_down(_Atomic uint64_t *count)
 int tsm_queue_count_taken(struct tenshm_queue *queue, uint64_t *out);
 int tsm_queue_fail_shut(struct tenshm_queue *queue);
 
-/* queue-recover.c */
+/* recover.c */
 void tsm_queue_attach_participants(struct tenshm_queue *queue);
-/* Look for the dead, if a tick has passed. The caller has a seat. */
+/* Check for dead peers, at most once a tick. The caller must be a participant. */
 int tsm_queue_check_peers(void *queue);
-/* -EOWNERDEAD if a wait for those with `role` is in vain. */
+/* Gives -EOWNERDEAD if the creator, or the last participant with `role`, was killed. */
 int tsm_queue_require_peer(struct tenshm_queue *queue, unsigned role);
 
-/* queue-done.c */
+/* done.c */
 /* With redelivery: 1 if every job is finished or failed. */
 int tsm_queue_is_settled(struct tenshm_queue *queue);

@@ -1,10 +1,10 @@
-/* Taking a seat at a queue, and putting right what its occupant leaves behind. */
+/* Cleaning up after a queue's participants: freeing their blocks, and returning their jobs. */
 #include "channel/queue/queue.h"
 
 struct job_cleanup {
     struct tenshm_queue *queue;
     unsigned index;
-    _Atomic uint64_t *member_id; /* The seat's. */
+    _Atomic uint64_t *member_id; /* In the entry that is being cleaned. */
 };
 
 /* The tail comes first: if it has passed the job, then the job has a next by the time we look. */
@@ -89,7 +89,7 @@ static int clean_participant(struct tsm_channel *channel, struct tsm_participant
     return 0;
 }
 
-/* A job that was the seat's before a moment at which it was being cleaned is a dead taker's. */
+/* If a job names this entry, and the entry is then seen to be under cleaning, its taker is dead. */
 static int help_return_job(void *context, struct tsm_block_snapshot job)
 {
     const struct job_cleanup *cleanup = context;

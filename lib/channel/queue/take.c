@@ -13,7 +13,7 @@ TSM_HOT int try_own_job(struct tenshm_queue *queue, struct tsm_block_snapshot *j
     uint64_t size = LOAD(job->block->size, relaxed);
     bool is_valid = tsm_heap_fits(&queue->channel.heap, job->ref, size);
     if (UNLIKELY(size > capacity || !is_valid)) {
-        FENCE(acquire); /* Pairs with the one in tsm_heap_seize(). */
+        FENCE(acquire); /* Pairs with the fence in tsm_heap_try_own(). */
         if (LOAD(job->block->state, relaxed) != job->state)
             return LOST_RACE;
         if (!is_valid)
@@ -36,7 +36,8 @@ TSM_HOT int try_own_job(struct tenshm_queue *queue, struct tsm_block_snapshot *j
     /* Counted before the job is ours, so that join never takes it for lost. */
     if (!queue->redeliver)
         FETCH(add, queue->participant->pending, 1, relaxed);
-    if (UNLIKELY(!CAS(job->block->state, job->state, mine, seq_cst))) { /* As the bell asks. */
+    /* This is seq_cst because tsm_wakeup_one() needs that. */
+    if (UNLIKELY(!CAS(job->block->state, job->state, mine, seq_cst))) {
         if (!queue->redeliver)
             queue_count_down(&queue->participant->pending);
         queue_yield_after_race();

@@ -62,12 +62,12 @@ static inline int try_lock_reader(void *context)
     struct ring_consumer *consumer = context;
     if (LOAD(consumer->thread, relaxed))
         return 0;
-    /* An exchange would wait for the stores of the last copy. */
+    /* With one thread, avoid the compare-and-swap, which would wait for the last copy's stores. */
     if (IS_ONLY_THREAD) {
         STORE(consumer->thread, tsm_thread(), relaxed);
         return 1;
     }
-    /* Pairs with step_aside(): the consumer's fields are ours now. */
+    /* Pairs with unlock_reader(): the consumer's fields are ours now. */
     return CAS(consumer->thread, 0, tsm_thread(), acquire);
 }
 
@@ -107,11 +107,12 @@ TSM_HOT void unlock_reader(struct ring_consumer *consumer)
     tsm_wakeup_all(&consumer->unlocked);
 }
 
-/* What it peeked at and did not release is the next reader's. */
+/* Called when a thread exits. Messages that it did not release go to the next reader. */
 void tsm_ring_retire_reader(struct tenshm_ring *ring)
 {
     struct ring_consumer *consumer = &ring->consumer;
-    CAS(consumer->hooked_thread, tsm_thread(), 0, relaxed); /* Another thread may get its name. */
+    /* A later thread may get the same id. */
+    CAS(consumer->hooked_thread, tsm_thread(), 0, relaxed);
     if (LOAD(consumer->thread, relaxed) == tsm_thread())
         unlock_reader(consumer);
 }
@@ -157,8 +158,9 @@ static int poll_lanes(void *context)
 }
 
 /*
- * A guest may never put, so one that lives makes up only for the death of another guest. Until a
- * producer comes, the creator is one that might have become one.
+ * An undecided process may never put, so one that is alive makes up for the death of another
+ * undecided process, but not for that of a producer. Until the first producer comes, the creator
+ * counts as a possible one.
  */
 static bool lost_last_producer(struct tenshm_ring *ring)
 {
@@ -191,8 +193,8 @@ static int check_peers(void *ring)
 }
 
 /*
- * Each look at a lane's tail takes that cache line from its producer, which then stalls. So on the
- * heels of a producer that is streaming, let it get a little way ahead first.
+ * Each read of a lane's tail takes that cache line from its producer, which then stalls. So when we
+ * are close behind a producer that is streaming, let it get a little way ahead first.
  */
 static void let_producer_get_ahead(struct ring_consumer *consumer)
 {
@@ -267,7 +269,7 @@ read_large(struct tenshm_ring *ring, const struct ring_record *record, struct te
                : tsm_channel_damaged(&ring->channel);
 }
 
-/* Describe the message at `*mark`, move `*mark` past it, and say which kind it is. */
+/* Describe the message at `*position`, move `*position` past it, and return its kind. */
 TSM_HOT int read_message(struct tenshm_ring *ring, tsm_lane_position *position,
                          const struct ring_record **at, struct tenshm_message *out)
 {
@@ -293,8 +295,8 @@ TSM_HOT void move_head(struct ring_consumer *consumer, tsm_lane_position positio
 {
     struct tsm_ring_lane *lane = consumer->lane;
     consumer->head = position;
-    STORE(lane->head, position,
-          release); /* Pairs with room(): we have finished with those bytes. */
+    /* Pairs with free_bytes(): we have finished with those bytes. */
+    STORE(lane->head, position, release);
     if (tsm_wakeup_has_sleepers(&lane->room) &&
         (int32_t)(position_bytes(position) - LOAD(lane->wake_at, relaxed)) >= 0)
         tsm_wakeup_all(&lane->room);
@@ -307,7 +309,7 @@ static __attribute__((noinline)) void free_large(struct tenshm_ring *ring,
     tsm_fault_point("ring-block-freed");
 }
 
-/* Wait for a message, and describe it. The head is just before it, and `*mark` just after. */
+/* Wait for a message, and describe it. The head is then before it, and `*position` after it. */
 TSM_HOT int first_message(struct tenshm_ring *ring, struct tsm_time_limit *limit,
                           tsm_lane_position *position, const struct ring_record **record,
                           struct tenshm_message *out)
@@ -360,7 +362,10 @@ int tenshm_ring_get(struct tenshm_ring *ring, void *buffer, size_t capacity, dou
     return result;
 }
 
-/* After step_in(), which in a forked child forgets the parent's thread: ours may have its name. */
+/*
+ * Call this after lock_reader(). In a forked child that clears `hooked_thread`, which could
+ * otherwise hold a parent's thread with the same id as ours.
+ */
 TSM_HOT int hook_reader_exit(struct tenshm_ring *ring)
 {
     if (UNLIKELY(LOAD(ring->consumer.hooked_thread, relaxed) != tsm_thread())) {

@@ -34,7 +34,11 @@ static void wake_consumer(struct tsm_channel *channel)
     tsm_wakeup_all(&((struct tenshm_ring *)channel)->shared->messages);
 }
 
-/* A newcomer should not wait for room behind its predecessor, nor take a lane for each message. */
+/*
+ * A vacant lane is reused only if it is nearly empty, so that a new producer does not wait behind
+ * the last one's messages. It need not be quite empty, or short-lived producers would each add a
+ * lane.
+ */
 static bool is_nearly_drained(struct tsm_channel *channel, struct tsm_participant *participant)
 {
     struct tsm_ring_lane *lane = (struct tsm_ring_lane *)participant;
@@ -144,15 +148,19 @@ static int add_producer(struct tenshm_ring *ring, struct ring_producer **out)
           TSM_PRODUCER | (ring->finished_epoch == tsm_fork_epoch ? TSM_LEFT : 0), release);
     STORE(ring->shared->had_producer, true, relaxed);
     ring->produced_epoch = tsm_fork_epoch;
-    tsm_ring_end_undecided(ring); /* In case the guest's lane has not just become this one. */
+    /* Give up the lane from open(), unless it has just become this producer's. */
+    tsm_ring_end_undecided(ring);
 
     producer->lane = (struct tsm_ring_lane *)participant;
     producer->buffer = NULL;
-    producer->tail = LOAD(producer->lane->tail, relaxed); /* Taking the seat acquired it. */
+    producer->tail = LOAD(producer->lane->tail, relaxed); /* take_lane() acquired it. */
     producer->writable_end = position_bytes(producer->tail);
     producer->reserved_plus_one = 0;
     producer->large.block = NULL;
-    /* The name first: a thread that had it before a fork must not see it with the new epoch. */
+    /*
+     * Store the thread first. Otherwise a thread with the id that was here before a fork could see
+     * its id beside the new epoch, and take this producer for its own.
+     */
     STORE(producer->thread, tsm_thread(), relaxed);
     STORE(producer->epoch, tsm_fork_epoch, release);
     *out = producer;

@@ -1,9 +1,9 @@
 /*
- * Memory for the messages that travel beside a lane.
+ * Memory for messages that are too large for a lane, and so travel in heap blocks.
  *
- * All producers take turns with one small set of blocks, which bounds the ring's memory and keeps
- * it in the caches. That is a preference and no limit: a producer that cannot wait, or that would
- * be waiting for another producer, takes a block from outside the set.
+ * All producers share one small set of blocks, which bounds the ring's memory and keeps it in the
+ * caches. The set is only a preference: a producer that cannot wait, or that would be waiting for
+ * another producer, takes a block from outside it.
  */
 #include "channel/ring/ring.h"
 
@@ -12,9 +12,9 @@
 
 #define SET_BYTES (12 * TSM_MIB)
 #define SET_BLOCKS 16
-#define SHORT_ROTATION 3 /* For a producer whose messages are each read before it sends the next.  \
-                          */
-/* How long a producer holds out for a block of the set, or longer if /dev/shm is nearly full. */
+/* The blocks that a producer cycles through when each message is read before it sends the next. */
+#define SHORT_ROTATION 3
+/* How long a producer waits for a block of the set. It waits longer if /dev/shm is nearly full. */
 #define SET_WAIT_SECONDS_PER_LANE 0.005
 #define SET_WAIT_MIN_LANES 10
 #define SET_WAIT_MAX_LANES 100
@@ -69,13 +69,13 @@ int tsm_ring_await_memory(struct tenshm_ring *ring, struct ring_producer *produc
     return 0;
 }
 
-/* 1 once we have a block, or none is on its way back from the consumer. */
+/* Returns 1 once we have a block, or once the consumer has none of the set left to release. */
 static int poll_set(void *context)
 {
     const struct ring_block_request *request = context;
     struct ring_producer *producer = request->producer;
     uint32_t width = (uint32_t)tsm_min(SET_BYTES / request->size, SET_BLOCKS);
-    /* What another core has just read is the slowest to write, so a steady stream goes round. */
+    /* A block that another core has just read is the slowest to write, so a stream rotates them. */
     uint32_t rotation = lane_is_empty(producer->lane) ? tsm_min(width, SHORT_ROTATION) : width;
     rotation = tsm_min(rotation, producer->large_puts / 4 + 1);
     uint32_t first = rotation > 1 ? producer->large_puts % rotation : 0;
@@ -105,7 +105,7 @@ static int allocate_from_set(struct ring_block_request *request, struct tsm_time
     while (!poll_set(request) && tsm_time_limit_exceeds(limit, 0)) {
         double seconds =
             tsm_time_limit_exceeds(limit, set_wait) ? set_wait : tsm_timeout(limit->deadline);
-        /* Only those whose messages are being read stay awake, or a crowd would take the cores. */
+        /* Only producers with unread messages spin. If all did, they would take every core. */
         int result = tsm_wakeup_wait(
             &(struct tsm_waiter){.wakeup = &ring->shared->blocks,
                                  .poll = poll_set,

@@ -3,9 +3,11 @@
 
 /* A lane starts with this much, and doubles as its first lap goes on. */
 #define FIRST_PAGES ((uint32_t)16 << 10)
-/* How long a producer holds out for half a lane, so that one wake-up pays for many messages. */
+/*
+ * How long a producer waits for half its lane to be free, so that one wake-up serves many messages.
+ */
 #define BULK_WAIT_SECONDS 0.01
-#define LANES_PER_BULK_WAIT 64 /* The more there are, the longer that takes. */
+#define LANES_PER_BULK_WAIT 64 /* With more lanes, each takes longer to drain. */
 #define MAX_BULK_WAITS 25
 /* Smaller messages gain more from being packed than from being aligned. */
 #define ALIGNED_FROM 256
@@ -26,7 +28,7 @@ TSM_HOT uint32_t max_stride(uint64_t size)
     return stride_of(size) + (size < ALIGNED_FROM ? 0 : RECORD_MAX_GAP);
 }
 
-/* In units, for a message of `size` bytes at the tail. */
+/* The gap that aligns a message of `size` bytes at the tail, in units of RECORD_ALIGNMENT. */
 TSM_HOT uint32_t gap_units_for(const struct ring_producer *producer, uint64_t size)
 {
     return size < ALIGNED_FROM ? 0 : ~position_bytes(producer->tail) / RECORD_ALIGNMENT % 4;
@@ -42,7 +44,10 @@ TSM_HOT void move_tail(struct ring_producer *producer, uint32_t messages, uint32
     producer->tail = position_after(producer->tail, messages, stride);
     /* Pairs with the consumer's and the watchers' acquires: the record is whole. */
     STORE(producer->lane->tail, producer->tail, release);
-    FENCE(release); /* A watcher that sees our next writes sees this tail, and knows it is late. */
+    /*
+     * A watcher that sees our next writes also sees this tail, and so knows that it was overtaken.
+     */
+    FENCE(release);
 }
 
 TSM_HOT void publish(struct tenshm_ring *ring, struct ring_producer *producer,
@@ -76,7 +81,7 @@ int tsm_ring_check_consumer(struct tenshm_ring *ring, const struct ring_producer
     uint8_t state = LOAD(ring->shared->consumer_state, relaxed);
     if (ring->shared->patient || state < CONSUMER_CLOSED)
         return 0;
-    /* That can outlast the arrival of a new consumer, until the next tick. */
+    /* `consumer_state` is updated once a tick, so a new consumer may have come since. */
     uint64_t consumer = LOAD(ring->shared->consumer, relaxed);
     if (consumer && tsm_channel_is_alive(&ring->channel, consumer))
         return 0;
@@ -131,7 +136,10 @@ static int ensure_room(struct tenshm_ring *ring, struct ring_producer *producer,
     return await_room(ring, producer, bytes, bytes, limit);
 }
 
-/* Until it is whole, a lane keeps room for one more header, so that it can always pad and wrap. */
+/*
+ * Until all its pages are reserved, a lane keeps room for one header, so it can always pad and
+ * wrap.
+ */
 static uint32_t usable_bytes(const struct tenshm_ring *ring, const struct tsm_ring_lane *lane)
 {
     uint32_t reserved = LOAD(lane->reserved, relaxed);
@@ -242,7 +250,8 @@ commit_large(struct tenshm_ring *ring, struct ring_producer *producer, uint64_t 
     uint64_t state = tsm_state(producer->large.state, TSM_BLOCK_FILLED, producer->index);
     STORE(block->size, size, relaxed);
     STORE(block->number, position_messages(producer->tail), relaxed);
-    STORE(block->state, state, release); /* With the number, clean_lane() can tell its fate. */
+    /* Releases `number`, from which clean_lane() tells whether the message was committed. */
+    STORE(block->state, state, release);
     struct ring_large_record *record =
         (void *)ring_record_at(ring, producer->buffer, producer->tail);
     record->state = state;

@@ -83,7 +83,7 @@ uint64_t tenshm_ring_id(const struct tenshm_ring *ring)
     return ring->channel.file.segment.id;
 }
 
-/* A producer's bell is in its lane. */
+/* Each producer sleeps on the wakeup in its own lane. */
 static void wake_producers(struct tenshm_ring *ring)
 {
     for (unsigned i = tsm_slab_array_count(&ring->lanes.entries); i-- > 0;) {
@@ -120,7 +120,10 @@ static uint8_t probe_consumer(struct tenshm_ring *ring)
     uint64_t consumer = LOAD(shared->consumer, seq_cst);
     if (consumer && tsm_channel_is_alive(&ring->channel, consumer))
         return CONSUMER_PRESENT;
-    /* A consumer leaves before its lock goes, and a successor comes before it can leave. */
+    /*
+     * A consumer that leaves normally says so before it drops its lock. If a successor has since
+     * overwritten `left_consumer`, it changed `consumer` first, so read that again.
+     */
     if (consumer && LOAD(shared->left_consumer, seq_cst) != consumer)
         return LOAD(shared->consumer, seq_cst) == consumer ? CONSUMER_KILLED : CONSUMER_PRESENT;
     if (LOAD(shared->had_consumer, relaxed))

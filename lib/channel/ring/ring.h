@@ -51,12 +51,12 @@ _Static_assert(sizeof(struct tsm_ring_lane) == 256, "shared layout");
 #define PREFETCH_BYTES 2048
 
 struct ring_record {
-    uint32_t stride; /* From here to the next record. The spare low bits count units of lead. */
+    uint32_t stride; /* Bytes to the next record. Its low two bits give the gap, in 16s. */
     uint32_t size;   /* Of the data that follows, or one of the two values above. */
     uint64_t tag;
 };
 
-/* Lead is a gap that puts data on a cache line's start, where long copies are much faster. */
+/* A gap after the header aligns the data to a cache line, which makes long copies much faster. */
 #define RECORD_MAX_GAP 48
 
 TSM_HOT uint32_t record_gap(uint32_t stride)
@@ -69,14 +69,17 @@ TSM_HOT char *record_data(const struct ring_record *record, uint32_t stride)
     return (char *)(record + 1) + record_gap(stride);
 }
 
-/* A message that is in the heap. Its span stands for its weight, so few of them fill a lane. */
+/*
+ * The record of a message that is in the heap. Its stride is far larger than the record, so that a
+ * few such messages fill a lane and their memory stays bounded.
+ */
 struct ring_large_record {
     struct ring_record record;
     uint64_t state; /* The block's, for as long as the message is unreleased. */
     tsm_ref ref;
 };
 
-/* One that has closed has a whole tick in which to be succeeded. */
+/* After a consumer closes, a successor has a whole tick to arrive before producers fail. */
 enum { CONSUMER_PRESENT, CONSUMER_JUST_CLOSED, CONSUMER_CLOSED, CONSUMER_KILLED };
 
 struct shared_ring {
@@ -86,11 +89,11 @@ struct shared_ring {
     uint32_t expected_producers;
     uint8_t patient;
 
-    _Atomic uint64_t consumer; /* Its ticket, or 0. */
-    _Atomic uint64_t
-        left_consumer; /* The ticket of the last consumer whose end was to be no death. */
+    _Atomic uint64_t consumer; /* Its member_id, or 0. */
+    /* The member_id of the last consumer that left normally. */
+    _Atomic uint64_t left_consumer;
     _Atomic uint8_t had_consumer, had_producer;
-    _Atomic uint8_t consumer_state; /* As of the last patrol. */
+    _Atomic uint8_t consumer_state; /* As tsm_ring_check_peers() last found it. */
     _Atomic uint32_t finished_producers;
     struct tsm_shared_participants lanes;
     struct tsm_shared_slab_array buffers; /* One for each lane. Its count is not used. */
@@ -99,10 +102,10 @@ struct shared_ring {
     TSM_CACHE_ALIGNED struct tsm_wakeup messages;
     _Atomic uint8_t is_shut_down;
 
-    TSM_CACHE_ALIGNED struct tsm_wakeup blocks; /* See ring-large.c. */
+    TSM_CACHE_ALIGNED struct tsm_wakeup blocks; /* See large-messages.c. */
 };
 
-/* One thread's hold on a lane. It stays in its ring's table until the handle closes. */
+/* A producing thread's state. It stays in its ring's table until the handle closes. */
 struct ring_producer {
     TSM_CACHE_ALIGNED _Atomic uintptr_t thread; /* 0 while unused. Changes under the fork lock. */
     _Atomic unsigned epoch;
@@ -111,20 +114,21 @@ struct ring_producer {
     struct tsm_ring_lane *lane;
     char *buffer;
     tsm_lane_position tail;
-    uint32_t writable_end; /* Records that end by here need no look at the head or at the pages. */
+    uint32_t writable_end; /* Up to here, the lane is known to be free and to have pages. */
     unsigned index;
     uint64_t last_size;              /* Of the latest message that did not take the fast path. */
     uint64_t reserved_plus_one;      /* The size that is reserved, plus 1; 0 for none. */
     struct tsm_block_snapshot large; /* Its block, if it has one. */
     uint32_t large_stride;
-    uint32_t large_puts, last_large; /* How many came close together, and the number of the last. */
+    /* The length of the current run of large messages, and the number of its last one. */
+    uint32_t large_puts, last_large;
 };
 
 struct ring_consumer {
-    TSM_CACHE_ALIGNED _Atomic uintptr_t
-        thread;                      /* The one that is reading, which owns the rest. Or 0. */
-    _Atomic unsigned epoch;          /* In which this process became the consumer. */
-    _Atomic uintptr_t hooked_thread; /* A thread whose end is sure to be noticed. */
+    /* The thread that is reading, or 0. It owns the fields from `lane` on. */
+    TSM_CACHE_ALIGNED _Atomic uintptr_t thread;
+    _Atomic unsigned epoch;          /* The fork epoch in which we became the consumer. */
+    _Atomic uintptr_t hooked_thread; /* A thread known to have its exit hook set. */
     struct tsm_wakeup unlocked;      /* For the handle's other threads. */
 
     struct tsm_ring_lane *lane;
@@ -135,7 +139,7 @@ struct ring_consumer {
     unsigned index;
     size_t peeked;
     int64_t spin_ns;
-    bool is_close_behind;     /* Of one producer, who had sent only a few messages more. */
+    bool is_close_behind;     /* We are only a few messages behind a lone producer. */
     uint64_t last_large_size; /* Of a message since the last wait. */
 };
 
@@ -161,7 +165,9 @@ struct tenshm_ring {
 
     /* Under the fork lock. */
     unsigned produced_epoch, finished_epoch;
-    /* A lane that no thread has yet, or any longer, kept so that this process's death is noticed.
+    /*
+     * A lane that this process holds though none of its threads uses it, so that the consumer still
+     * notices if the process is killed.
      */
     unsigned parked_epoch, parked_index;
     struct tsm_participant *parked;
@@ -190,7 +196,7 @@ TSM_HOT struct ring_producer *_Atomic *ring_bucket(struct tenshm_ring *ring, uin
 TSM_HOT struct ring_producer *ring_find_producer(struct tenshm_ring *ring)
 {
     uintptr_t thread = tsm_thread();
-    /* The acquires pair with spare_producer() and add_producer(). */
+    /* The acquires pair with the releases in find_unused_producer() and add_producer(). */
     struct ring_producer *producer = LOAD(*ring_bucket(ring, thread), acquire);
     while (producer && UNLIKELY(LOAD(producer->epoch, acquire) != tsm_fork_epoch ||
                                 LOAD(producer->thread, relaxed) != thread))
@@ -210,7 +216,7 @@ TSM_HOT uint32_t ring_longest_record(const struct tenshm_ring *ring)
     return ring->lane_bytes / 4;
 }
 
-/* Whether a record at `mark` whose data takes `size` bytes keeps within the buffer. */
+/* Whether a record at `position`, with `size` bytes of data, lies within the buffer. */
 TSM_HOT bool ring_record_fits(const struct tenshm_ring *ring, tsm_lane_position position,
                               uint32_t stride, uint64_t size)
 {
@@ -225,28 +231,28 @@ static inline bool lane_is_empty(struct tsm_ring_lane *lane)
            position_messages(LOAD(lane->head, relaxed));
 }
 
-/* ring-lane.c */
+/* lanes.c */
 void tsm_ring_attach_lanes(struct tenshm_ring *ring);
 int tsm_ring_add_producer(struct tenshm_ring *ring, struct ring_producer **out);
 void tsm_ring_retire_producer(struct tenshm_ring *ring);
 void tsm_ring_close_producers(struct tenshm_ring *ring);
-/* Whoever opens a ring is taken for a producer to be, until it uses the handle in some way. */
+/* A process that opens a ring counts as a possible producer until it first uses the handle. */
 void tsm_ring_begin_undecided(struct tenshm_ring *ring);
 void tsm_ring_end_undecided(struct tenshm_ring *ring);
 
-/* ring-thread.c */
-/* Have this thread retired, as a producer and as a reader, when it ends. */
+/* thread-exit.c */
+/* Arrange for this thread's lane and reader lock to be given up when it exits. */
 int tsm_ring_hook_thread_exit(struct tenshm_ring *ring);
 void tsm_ring_unhook_thread_exit(struct tenshm_ring *ring);
 
-/* ring-put.c */
-/* Make `span` bytes at the tail writable, and set the limit for the puts that follow. */
+/* put.c */
+/* Make `stride` bytes at the tail writable, and set `writable_end` for the puts that follow. */
 int tsm_ring_make_room(struct tenshm_ring *ring, struct ring_producer *producer, uint32_t stride,
                        struct tsm_time_limit *limit);
-/* An error if a wait for the consumer is in vain. */
+/* Fails if the consumer has closed or was killed, so that waiting for it is pointless. */
 int tsm_ring_check_consumer(struct tenshm_ring *ring, const struct ring_producer *producer);
 
-/* ring-large.c */
+/* large-messages.c */
 /* Get `producer->large`, and room for its record. */
 int tsm_ring_reserve_large(struct tenshm_ring *ring, struct ring_producer *producer, uint64_t size,
                            struct tsm_time_limit *limit);
@@ -254,18 +260,24 @@ struct ring_memory_wait {
     uint64_t size;
     int64_t since, last_saw_large;
 };
-/* After -ENOSPC: 0 to try again, having paused, while large messages may yet free enough. */
+/*
+ * Called after -ENOSPC. Pauses and returns 0, to try again, for as long as the release of large
+ * messages may still free enough memory.
+ */
 int tsm_ring_await_memory(struct tenshm_ring *ring, struct ring_producer *producer,
                           struct ring_memory_wait *wait, struct tsm_time_limit *limit);
 
-/* ring-get.c */
+/* get.c */
 void tsm_ring_retire_reader(struct tenshm_ring *ring);
 void tsm_ring_close_consumer(struct tenshm_ring *ring);
 
 /* ring.c */
 bool tsm_ring_has_ended(struct tenshm_ring *ring);
 int tsm_ring_fail_ended(struct tenshm_ring *ring);
-/* Look for the dead, if a tick has passed. `caller` is a lane, or TSM_NO_SEAT for the consumer. */
+/*
+ * Check for dead peers, at most once a tick. `caller` is the producer's lane index, or
+ * TSM_NO_PARTICIPANT for the consumer.
+ */
 int tsm_ring_check_peers(struct tenshm_ring *ring, unsigned caller);
 
 static inline int ring_check_open(struct tenshm_ring *ring)

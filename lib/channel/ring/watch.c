@@ -39,7 +39,7 @@ static int grow_copy_buffer(struct ring_watcher *watcher, size_t size)
     return 0;
 }
 
-/* Whether what we have read from `mark` on was the record that was committed there. */
+/* Whether the record that we copied from `position` cannot have been overwritten meanwhile. */
 static bool is_intact(const struct tenshm_ring *ring, struct tsm_ring_lane *lane,
                       tsm_lane_position position)
 {
@@ -66,12 +66,12 @@ static int copy_large(struct tenshm_ring *ring, const struct ring_large_record *
         return tsm_channel_damaged(&ring->channel);
     TSM_TRY(grow_copy_buffer(&ring->watcher, *size));
     TSM_TRY(tsm_heap_read(heap, &snapshot, 0, ring->watcher.copy, *size));
-    FENCE(acquire); /* Pairs with the one in tsm_heap_seize(). */
+    FENCE(acquire); /* Pairs with the fence in tsm_heap_try_own(). */
     return tsm_same_generation(LOAD(snapshot.block->state, relaxed), snapshot.state) ? COPIED
                                                                                      : MISSED;
 }
 
-/* Copy the record at `*mark` and whatever follows its header. False if it makes no sense. */
+/* Copy the record at `*position`, with its data. Returns false if its header is not valid. */
 static bool copy_record(struct tenshm_ring *ring, char *buffer, uint32_t reserved,
                         tsm_lane_position *position, struct ring_large_record *out)
 {
@@ -163,7 +163,7 @@ int tenshm_ring_watch(struct tenshm_ring *ring, double timeout, struct tenshm_me
             return tsm_fail(ENOENT, "nobody else has the ring '%s'", tenshm_ring_name(ring));
         if ((is_alone = !tsm_segment_outlives_handle(&ring->channel.file.segment)))
             continue;
-        /* To sleep on the bell would cost the producers a system call. */
+        /* Poll, because sleeping on the ring's wakeup would cost the producers a system call. */
         result = tsm_back_off((int64_t)tsm_max(started, tsm_now() - TSM_TICK_PERIOD), deadline);
         if (result < 0)
             return result == -EINTR ? tsm_fail_interrupted()
