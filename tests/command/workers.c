@@ -70,19 +70,20 @@ START_TEST(a_failing_server_gives_its_own_reason)
 }
 END_TEST
 
+/* The last job never ends, so the run must fail without waiting for the other jobs. */
 static int die_of_one_job(struct worker_context *worker, struct worker_job job,
                           struct worker_result *out)
 {
     (void)worker, (void)out;
-    return job.index == CHOSEN_JOB ? raise(SIGKILL) : usleep(1000);
+    if (job.index == JOBS - 1)
+        pause();
+    return job.index == CHOSEN_JOB ? raise(SIGKILL) : 0;
 }
 
 START_TEST(a_job_that_kills_every_worker_fails_the_run)
 {
     ASSERT_FAILS(run_workers((struct worker_callbacks){.work = die_of_one_job}), ENOTRECOVERABLE,
                  "3 workers in a row died during job 77");
-    /* The run failed at once, without waiting for the other jobs. */
-    ck_assert_uint_eq(accepted[JOBS - 1], 0);
 }
 END_TEST
 

@@ -266,8 +266,7 @@ END_TEST
 static void *use_after_main_thread(void *main_thread)
 {
     REQUIRE(pthread_join(*(pthread_t *)main_thread, NULL) == 0);
-    while (access("/proc/self/fd/2", F_OK) == 0)
-        usleep(1000);
+    ASSERT_EVENTUALLY(access("/proc/self/fd/2", F_OK) != 0);
     struct tenshm_ring *ring;
     REQUIRE(tenshm_ring_create(NAME, NULL, &ring) == 0);
     _exit(0);

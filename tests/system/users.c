@@ -410,17 +410,20 @@ START_TEST(draft_is_shared_whatever_has_its_lifetime_links_name)
 }
 END_TEST
 
-struct counts {
-    atomic_int builds, served;
-};
 enum { CALLERS = 8 };
+struct counts {
+    atomic_int arrived, builds, served;
+    _Atomic pid_t callers[CALLERS];
+};
 
-/* The pause gives a second builder, if there could be one, the time to start. */
-static int build_slowly(void *counts, const char *name,
+/* Goes on only when every other caller sleeps, either waiting for us or as a second builder. */
+static int build_slowly(void *argument, const char *name,
                         const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
 {
-    ((struct counts *)counts)->builds++;
-    usleep(50000);
+    struct counts *counts = argument;
+    counts->builds++;
+    for (_Atomic pid_t *caller = counts->callers; caller < counts->callers + CALLERS; caller++)
+        ASSERT_EVENTUALLY(*caller && (*caller == getpid() || is_asleep(*caller)));
     struct tenshm_array array = vector_of("number", TENSHM_I32, 1, &(int){7});
     return tenshm_dataset_declare(name, &array, 1, options, out);
 }
@@ -429,10 +432,11 @@ static void ask_once(void *argument)
 {
     struct counts *counts = argument;
     struct tenshm_dataset *dataset;
+    counts->callers[counts->arrived++] = getpid();
     REQUIRE(tenshm_dataset_once("data", NULL, build_slowly, counts, NULL, 20, &dataset) == 0);
     REQUIRE(number_in(dataset) == 7);
-    for (counts->served++; counts->served < CALLERS;)
-        usleep(1000);
+    counts->served++;
+    ASSERT_EVENTUALLY(counts->served == CALLERS);
 }
 
 START_TEST(once_builds_once_whatever_has_its_elections_name)
