@@ -90,7 +90,7 @@ def main() -> int:
             measure_command(benchmark)
     for language, workers, data in cases:
         for command in leaders(language, data):
-            options = [f"--workers={workers}", data, f"--room={machine.memory_budget()}"]
+            options = [f"--workers={workers}", data, f"--memory-budget={machine.memory_budget()}"]
             benchmark.relay([*command, *options], LIMIT_SECONDS)
     return benchmark.failed
 

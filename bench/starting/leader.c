@@ -214,7 +214,7 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
         settings.shape.records = cli_parse_count("--strings", value, 1, UINT32_MAX);
         settings.shape.bytes = text_bytes(settings.shape.records);
     } else if (key == KEY_MEMORY_BUDGET) {
-        settings.memory_budget = cli_parse_count("--room", value, 0, UINT64_MAX);
+        settings.memory_budget = cli_parse_count("--memory-budget", value, 0, UINT64_MAX);
     } else if (key == KEY_GPU) {
         settings.gpu = true;
     } else {
@@ -241,7 +241,7 @@ int main(int argc, char **argv)
         {"megabytes", KEY_MEGABYTES, "N", 0, "They read an array of this size (default 400)"},
         {"strings", KEY_STRINGS, "N", 0, "They read this many strings instead"},
         {"gpu", KEY_GPU, NULL, 0, "They run Linear(1000, 1000) on the GPU instead"},
-        {"room", KEY_MEMORY_BUDGET, "BYTES", 0, "Skip what needs more RAM than this"},
+        {"memory-budget", KEY_MEMORY_BUDGET, "BYTES", 0, "Skip what needs more RAM than this"},
         CLI_OPTION_JSON,
         {0},
     };

@@ -141,7 +141,7 @@ class Trial:
         on_gpu = self.options.workers * CONTEXT_BYTES * 0.75 / harness.MIB
         if self.access == "a context each" and on_gpu > query_gpu("gpu=memory.total"):
             return False
-        return bool(self.needed_bytes() <= self.options.room)
+        return bool(self.needed_bytes() <= self.options.memory_budget)
 
     def hold_data(self) -> None:
         if self.options.strings:
@@ -232,7 +232,7 @@ class Trial:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=DATA_WAYS + GPU_WAYS)
-    for name in "--workers", "--megabytes", "--strings", "--room":
+    for name in "--workers", "--megabytes", "--strings", "--memory-budget":
         parser.add_argument(name, type=int, default=0)
     parser.add_argument("--gpu", action="store_true")
     os.environ["TENSHM_NAMESPACE"] = f"startup-{os.getpid()}"

@@ -1,7 +1,8 @@
 /*
- * Kill and stop the users of a busy channel at random moments, and then check the books.
+ * Kill and stop the users of a busy channel at random moments, and then check that nothing was
+ * lost.
  *
- *     tests/lib/channel-kill [--blows N] [--seed N]        N blows for each channel; 300 by default
+ *     tests/lib/channel-kill [--faults N] [--seed N]    N faults for each channel; 300 by default
  */
 #include <fcntl.h>
 #include <getopt.h>
@@ -12,10 +13,10 @@
 
 enum { SLOTS = 6, WRITERS = 3, KEYS = 40, LARGEST = 150 << 10 };
 
-static uint64_t blows = 300, seed = 1;
+static uint64_t faults = 300, seed = 1;
 static char buffer[LARGEST + 64];
 
-/* A life is one process, from its start to its kill. Its slot decides its part. */
+/* A life is one process, from its start to its kill. Its slot decides its role. */
 static struct life {
     unsigned slot;
     _Atomic uint64_t acknowledged; /* Puts that returned. */
@@ -23,13 +24,13 @@ static struct life {
 } * lives, *me;
 static uint64_t life_count;
 
-static struct books {
+static struct totals {
     _Atomic uint64_t progress;
     struct {
         _Atomic uint64_t tags[KEYS]; /* Of the writer's own keys; 0 for one that is absent. */
         _Atomic uint64_t key, tag;   /* The change that it was making. */
     } writers[WRITERS];
-} * books;
+} * totals;
 
 struct trial {
     void (*work)(void);
@@ -51,13 +52,13 @@ static pid_t start_life(const struct trial *trial, unsigned slot)
 
 static void await_progress(void)
 {
-    uint64_t before = books->progress;
-    for (time_t start = time(NULL); books->progress < before + 50; usleep(20))
+    uint64_t before = totals->progress;
+    for (time_t start = time(NULL); totals->progress < before + 50; usleep(20))
         REQUIRE(time(NULL) - start < 20 && "the others go on");
 }
 
 /* A worker that has ended by itself has failed a check, and said which. */
-static void strike(pid_t child)
+static void stop_and_kill(pid_t child)
 {
     child_stop(child);
     child_kill(child);
@@ -65,13 +66,13 @@ static void strike(pid_t child)
 
 static void run(const struct trial *trial)
 {
-    lives = shared_memory((blows + SLOTS + 1) * sizeof(*lives));
-    books = shared_memory(sizeof(*books));
+    lives = shared_memory((faults + SLOTS + 1) * sizeof(*lives));
+    totals = shared_memory(sizeof(*totals));
     pid_t children[SLOTS];
     for (unsigned slot = 0; slot < SLOTS; slot++)
         children[slot] = start_life(trial, slot);
     uint64_t state = seed;
-    for (uint64_t blow = 0; blow < blows; blow++) {
+    for (uint64_t fault = 0; fault < faults; fault++) {
         usleep(random_next(&state) % 1000);
         unsigned slot = random_next(&state) % SLOTS;
         if (random_next(&state) % 3 == 0) {
@@ -81,19 +82,19 @@ static void run(const struct trial *trial)
             child_resume(children[slot]);
             continue;
         }
-        strike(children[slot]);
+        stop_and_kill(children[slot]);
         if (trial->after_kill)
             trial->after_kill(slot);
         children[slot] = start_life(trial, slot);
     }
     await_progress();
     for (unsigned slot = 0; slot < SLOTS; slot++) {
-        strike(children[slot]);
+        stop_and_kill(children[slot]);
         if (trial->after_kill)
             trial->after_kill(slot);
     }
-    printf("%" PRIu64 " blows, %" PRIu64 " of them kills, over %" PRIu64 " operations\n", blows,
-           life_count - SLOTS, books->progress);
+    printf("%" PRIu64 " faults, %" PRIu64 " of them kills, over %" PRIu64 " operations\n", faults,
+           life_count - SLOTS, totals->progress);
 }
 
 static uint64_t busy_blocks_of(int fd, const struct tsm_shared_slab_array *blocks,
@@ -122,7 +123,7 @@ static uint64_t busy_blocks(const char *name)
     return busy;
 }
 
-/* A tag is a life above a count. */
+/* A tag holds the life's index in its high bits, and a count in its low bits. */
 static uint64_t my_tag(uint64_t count)
 {
     return (uint64_t)(me - lives) << 32 | count;
@@ -160,7 +161,7 @@ static void consume(double timeout)
         sender->seen = count + 1;
         REQUIRE(tenshm_ring_release(ring, 1) == 0);
         sender->released = count + 1;
-        books->progress++;
+        totals->progress++;
     }
     REQUIRE(code == -ETIMEDOUT);
 }
@@ -206,7 +207,7 @@ static void enter_job(const struct tenshm_job *job, bool failed)
     uint64_t before = atomic_exchange(&ledger[job->id], (job->tag + 1) << 2 | job->attempt);
     REQUIRE(!before || (before >> 2 == job->tag + 1 && (failed || (before & 3) < job->attempt)));
     REQUIRE(tenshm_queue_done(queue, job) == 0);
-    books->progress++;
+    totals->progress++;
 }
 
 static void take_jobs(double timeout)
@@ -253,7 +254,7 @@ START_TEST(a_queue_survives)
     struct tenshm_queue_options options = {
         .max_jobs = 100, .redeliver = redeliver, .patient = true};
     ASSERT_OK(tenshm_queue_create("queue", &options, &queue));
-    ledger = shared_memory((blows + 10000) * 50000 * sizeof(*ledger));
+    ledger = shared_memory((faults + 10000) * 50000 * sizeof(*ledger));
     run(&(struct trial){use_queue});
     take_jobs(0.6);
     take_jobs(0);
@@ -297,7 +298,7 @@ static void change(uint64_t key, uint64_t tag)
 
 static void write_keys(void)
 {
-    __auto_type mine = &books->writers[me->slot];
+    __auto_type mine = &totals->writers[me->slot];
     for (uint64_t state = my_tag(0);; me->acknowledged++) {
         uint64_t key = random_next(&state) % KEYS;
         REQUIRE(look_up(key * WRITERS + me->slot) == mine->tags[key]);
@@ -320,7 +321,7 @@ static void use_dict(void)
         int code, counters = 0;
         while (!(code = tenshm_dict_next(dict, &cursor, buffer, sizeof(buffer), &entry))) {
             REQUIRE(entry.key.size == 1 ? !counters++ : is_whole(buffer, entry.size, entry.tag));
-            books->progress++;
+            totals->progress++;
         }
         REQUIRE(code == -ENOENT && counters == 1);
     }
@@ -330,7 +331,7 @@ static void settle_change(unsigned slot)
 {
     if (slot >= WRITERS)
         return;
-    __auto_type writer = &books->writers[slot];
+    __auto_type writer = &totals->writers[slot];
     uint64_t tag = look_up(writer->key * WRITERS + slot);
     REQUIRE(tag == writer->tags[writer->key] || tag == writer->tag);
     writer->tags[writer->key] = tag;
@@ -345,7 +346,7 @@ START_TEST(a_dict_survives)
 
     uint64_t keys = 1, length, acknowledged = 0;
     for (unsigned key = 0; key < KEYS * WRITERS; key++) {
-        REQUIRE(look_up(key) == books->writers[key % WRITERS].tags[key / WRITERS]);
+        REQUIRE(look_up(key) == totals->writers[key % WRITERS].tags[key / WRITERS]);
         keys += look_up(key) != 0;
     }
     ck_assert(tenshm_dict_length(dict, &length) == 0 && length == keys);
@@ -361,15 +362,15 @@ END_TEST
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"blows", required_argument, NULL, 'b'}, {"seed", required_argument, NULL, 's'}, {0}};
+        {"faults", required_argument, NULL, 'b'}, {"seed", required_argument, NULL, 's'}, {0}};
     for (int key; (key = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         if (key == '?')
             return 2;
-        *(key == 'b' ? &blows : &seed) = strtoull(optarg, NULL, 10);
+        *(key == 'b' ? &faults : &seed) = strtoull(optarg, NULL, 10);
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     TCase *tests = test_case("channel-kill");
-    tcase_set_timeout(tests, 120 + (double)blows / 10);
+    tcase_set_timeout(tests, 120 + (double)faults / 10);
     tcase_add_test(tests, a_ring_survives);
     tcase_add_loop_test(tests, a_queue_survives, 0, 2);
     tcase_add_test(tests, a_dict_survives);

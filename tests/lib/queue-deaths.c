@@ -7,7 +7,7 @@ START_TEST(after_a_shutdown_a_taker_stays_for_the_job_of_one_that_dies)
 {
     CREATE(.redeliver = true);
     put(1, 1);
-    pid_t doomed = start_and_await(take_and_hang, NULL);
+    pid_t doomed = child_start_ready(&gate, take_and_hang, NULL);
     ASSERT_OK(tenshm_queue_shutdown(queue));
     pid_t survivor = child_start(work_until_the_end, NULL);
     ASSERT_EVENTUALLY(is_asleep(survivor));
@@ -23,7 +23,7 @@ START_TEST(a_dead_takers_job_comes_back_first_and_a_stopped_ones_does_not)
     put(1 << 20, 1);
     put(1, 2);
     put(1, 3);
-    pid_t taker = start_and_await(take_and_hang, NULL);
+    pid_t taker = child_start_ready(&gate, take_and_hang, NULL);
     child_stop(taker);
     ASSERT_OK(tenshm_queue_recover(queue));
     ck_assert_uint_eq(finish(), 2);
@@ -59,7 +59,7 @@ START_TEST(without_redelivery_join_fails_for_a_killed_takers_job)
 {
     CREATE(.patient = true);
     put(1, 1);
-    child_kill(start_and_await(take_and_hang, NULL));
+    child_kill(child_start_ready(&gate, take_and_hang, NULL));
     ASSERT_FAILS(tenshm_queue_join(queue, FOREVER), ENOTRECOVERABLE, "leaving 1 unfinished");
     ASSERT_EMPTY();
 }
@@ -91,7 +91,7 @@ START_TEST(waits_for_takers_end_when_the_last_is_killed)
 {
     CREATE(.redeliver = true, .max_jobs = 1);
     put(1, 1);
-    child_kill(start_and_await(take_and_hang, NULL));
+    child_kill(child_start_ready(&gate, take_and_hang, NULL));
     put(1, 2);
     ASSERT_FAILS(try_put(1, 3, FOREVER), EOWNERDEAD, "no taker left");
     ASSERT_FAILS(tenshm_queue_join(queue, FOREVER), EOWNERDEAD, "no taker left");
@@ -109,7 +109,7 @@ static void create_and_hang(void *unused)
 START_TEST(waits_end_when_the_creator_is_killed)
 {
     gate = gate_new();
-    pid_t creator = start_and_await(create_and_hang, NULL);
+    pid_t creator = child_start_ready(&gate, create_and_hang, NULL);
     ASSERT_OK(tenshm_queue_open("queue", 0, &queue));
     child_kill(creator);
     ASSERT_FAILS(tenshm_queue_take(queue, FOREVER, &job), EOWNERDEAD, "created 'queue' was killed");
@@ -142,8 +142,8 @@ START_TEST(join_knows_whose_job_another_process_finished)
     put(1, 1);
     put(1, 2);
     struct tenshm_job *copy = shared_memory(sizeof(*copy));
-    pid_t relieved = start_and_await(take_and_hang, copy),
-          owing = start_and_await(take_and_hang, NULL);
+    pid_t relieved = child_start_ready(&gate, take_and_hang, copy),
+          owing = child_start_ready(&gate, take_and_hang, NULL);
     ASSERT_OK(tenshm_queue_done(queue, copy));
     child_kill(_i ? owing : relieved);
     ASSERT_OK(tenshm_queue_recover(queue));
@@ -197,7 +197,7 @@ static void recover(void *unused)
     tenshm_queue_recover(queue);
 }
 
-START_TEST(a_job_survives_the_deaths_of_its_taker_and_its_rescuer)
+START_TEST(a_job_survives_the_deaths_of_its_taker_and_its_cleaner)
 {
     CREATE(.redeliver = true);
     put(10, 1);
@@ -209,37 +209,37 @@ START_TEST(a_job_survives_the_deaths_of_its_taker_and_its_rescuer)
 }
 END_TEST
 
-static pid_t stop_a_rescuer(const char *point)
+static pid_t stop_a_cleaner(const char *point)
 {
     int status;
     setenv("TENSHM_STOP", point, 1);
-    pid_t rescuer = child_start(recover, NULL);
+    pid_t cleaner = child_start(recover, NULL);
     unsetenv("TENSHM_STOP");
-    ck_assert(waitpid(rescuer, &status, WUNTRACED) == rescuer && WIFSTOPPED(status));
-    return rescuer;
+    ck_assert(waitpid(cleaner, &status, WUNTRACED) == cleaner && WIFSTOPPED(status));
+    return cleaner;
 }
 
-START_TEST(a_stopped_rescuer_delays_no_job)
+START_TEST(a_stopped_cleaner_delays_no_job)
 {
     CREATE(.redeliver = true);
     put(10, 1);
     child_run_to_fault("queue-taken", finish_one, NULL);
-    pid_t rescuer = stop_a_rescuer(recovery_faults[_i]);
+    pid_t cleaner = stop_a_cleaner(recovery_faults[_i]);
     ck_assert(take() == 1 && job.attempt == 2);
-    child_resume(rescuer);
-    child_join(rescuer);
+    child_resume(cleaner);
+    child_join(cleaner);
     ASSERT_EMPTY();
     ASSERT_OK(tenshm_queue_done(queue, &job));
     ASSERT_OK(tenshm_queue_join(queue, 0));
 }
 END_TEST
 
-START_TEST(a_stopped_rescuer_hides_no_death)
+START_TEST(a_stopped_cleaner_hides_no_death)
 {
     CREATE(.max_jobs = 1);
     put(10, 1);
     child_run_to_fault("queue-taken", finish_one, NULL);
-    stop_a_rescuer(recovery_faults[_i]);
+    stop_a_cleaner(recovery_faults[_i]);
     ASSERT_FAILS(tenshm_queue_join(queue, 10), ENOTRECOVERABLE, "leaving 1 unfinished");
     put(10, 2);
     ASSERT_FAILS(try_put(10, 3, 10), EOWNERDEAD, "no taker left");
@@ -260,8 +260,8 @@ int main(void)
     tcase_add_loop_test(tests, join_knows_whose_job_another_process_finished, 0, 2);
     ADD_FAULT_TEST(tests, a_killed_put_is_all_or_nothing_and_leaks_nothing, put_faults);
     ADD_FAULT_TEST(tests, a_job_is_done_even_if_its_taker_dies_in_the_call, done_faults);
-    ADD_FAULT_TEST(tests, a_job_survives_the_deaths_of_its_taker_and_its_rescuer, recovery_faults);
-    ADD_FAULT_TEST(tests, a_stopped_rescuer_delays_no_job, recovery_faults);
-    ADD_FAULT_TEST(tests, a_stopped_rescuer_hides_no_death, recovery_faults);
+    ADD_FAULT_TEST(tests, a_job_survives_the_deaths_of_its_taker_and_its_cleaner, recovery_faults);
+    ADD_FAULT_TEST(tests, a_stopped_cleaner_delays_no_job, recovery_faults);
+    ADD_FAULT_TEST(tests, a_stopped_cleaner_hides_no_death, recovery_faults);
     return run_case(tests);
 }

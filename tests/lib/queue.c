@@ -127,8 +127,8 @@ START_TEST(done_is_counted_from_any_process_and_only_once_a_job)
     put(1, 1);
     put(1, 2);
     struct tenshm_job *copy = shared_memory(sizeof(*copy));
-    start_and_await(take_and_hang, copy);
-    start_and_await(take_and_hang, NULL);
+    child_start_ready(&gate, take_and_hang, copy);
+    child_start_ready(&gate, take_and_hang, NULL);
     ASSERT_OK(tenshm_queue_done(queue, copy));
     ASSERT_UNFINISHED();
     ASSERT_OK(tenshm_queue_done(queue, NULL));
@@ -199,7 +199,7 @@ START_TEST(after_a_shutdown_only_a_taker_with_a_job_is_sent_away_early)
     ASSERT_OK(tenshm_queue_open("queue", 0, &other));
     put(1, 1);
     put(1, 2);
-    start_and_await(take_and_hang, NULL);
+    child_start_ready(&gate, take_and_hang, NULL);
     take();
     ASSERT_OK(tenshm_queue_shutdown(queue));
     ASSERT_FAILS(tenshm_queue_take(queue, 0, &job), EPIPE, "shut down");

@@ -20,7 +20,7 @@ START_TEST(lanes_are_used_again_after_threads_and_processes_end)
         else if (i % 3 == 1)
             child_join(child_start(put_one_and_close, (void *)i));
         else
-            child_kill(start_and_await(put_one_and_hang, i));
+            child_kill(child_start_ready(&gate, put_one_and_hang, (void *)(uintptr_t)i));
         REQUIRE(take() == i && message.lane <= 1);
     }
 }
@@ -29,7 +29,7 @@ END_TEST
 START_TEST(the_death_of_the_last_producer_is_no_end_of_stream)
 {
     CREATE(.patient = _i);
-    pid_t producer = start_and_await(put_one_and_hang, 1);
+    pid_t producer = child_start_ready(&gate, put_one_and_hang, (void *)1);
     child_stop(producer);
     take();
     ASSERT_FAILS(tenshm_ring_peek(ring, 0.6, &message), ETIMEDOUT, "no message");
@@ -53,7 +53,7 @@ static void put_from_a_thread_and_hang(void *unused)
 START_TEST(a_death_is_noticed_after_the_producing_thread_has_ended)
 {
     CREATE(0);
-    child_kill(start_and_await(put_from_a_thread_and_hang, 0));
+    child_kill(child_start_ready(&gate, put_from_a_thread_and_hang, NULL));
     take();
     ASSERT_FAILS(tenshm_ring_peek(ring, 10, &message), EOWNERDEAD, "one was killed");
 }
@@ -72,7 +72,7 @@ START_TEST(a_new_consumer_sees_what_a_dead_one_did_not_release)
     CREATE(0);
     put(10, 1);
     put(1 << 20, 2);
-    pid_t consumer = start_and_await(take_one_peek_one, 0);
+    pid_t consumer = child_start_ready(&gate, take_one_peek_one, NULL);
     ASSERT_FAILS(tenshm_ring_peek(ring, 0, &message), EBUSY, "has a consumer");
     child_kill(consumer);
     fill(100);
@@ -126,7 +126,7 @@ static void create_and_hang(void *leaves)
 START_TEST(a_wait_ends_when_the_creator_is_killed_before_it_takes_a_side)
 {
     gate = gate_new();
-    pid_t creator = start_and_await(create_and_hang, 0);
+    pid_t creator = child_start_ready(&gate, create_and_hang, NULL);
     ASSERT_OK(tenshm_ring_open("ring", 0, &ring));
     child_kill(creator);
     if (_i && fill(100))
@@ -139,7 +139,7 @@ END_TEST
 START_TEST(the_end_of_a_creator_that_has_left_ends_no_wait)
 {
     gate = gate_new();
-    pid_t creator = start_and_await(create_and_hang, true);
+    pid_t creator = child_start_ready(&gate, create_and_hang, (void *)true);
     ASSERT_OK(tenshm_ring_open("ring", 0, &ring));
     child_kill(creator);
     ASSERT_FAILS(tenshm_ring_peek(ring, 0.6, &message), ETIMEDOUT, "no message");
@@ -210,8 +210,8 @@ static void open_and_hang(void *use)
 START_TEST(a_producer_killed_before_its_first_put_is_noticed)
 {
     CREATE(.producers = 3);
-    pid_t first = start_and_await(open_and_hang, IDLES),
-          second = start_and_await(open_and_hang, IDLES);
+    pid_t first = child_start_ready(&gate, open_and_hang, (void *)IDLES),
+          second = child_start_ready(&gate, open_and_hang, (void *)IDLES);
     child_join(child_start(put_one_and_close, NULL));
     take();
     child_kill(first);
@@ -225,7 +225,7 @@ START_TEST(the_death_of_one_that_only_looked_or_has_left_ends_no_wait)
 {
     CREATE(0);
     for (uintptr_t use = LEAVES; use < USES; use++)
-        child_kill(start_and_await(open_and_hang, use));
+        child_kill(child_start_ready(&gate, open_and_hang, (void *)(uintptr_t)use));
     ASSERT_FAILS(tenshm_ring_peek(ring, 0.6, &message), ETIMEDOUT, "no message");
 }
 END_TEST
@@ -233,8 +233,8 @@ END_TEST
 START_TEST(an_unused_handle_does_not_hide_the_death_of_the_last_producer)
 {
     CREATE(0);
-    start_and_await(open_and_hang, IDLES);
-    child_kill(start_and_await(put_one_and_hang, 1));
+    child_start_ready(&gate, open_and_hang, (void *)IDLES);
+    child_kill(child_start_ready(&gate, put_one_and_hang, (void *)1));
     take();
     ASSERT_FAILS(tenshm_ring_peek(ring, 10, &message), EOWNERDEAD, "one was killed");
 }

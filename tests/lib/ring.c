@@ -110,7 +110,7 @@ static void overfill(void *unused)
 START_TEST(one_release_lets_a_waiting_producer_go_on)
 {
     CREATE(.lane_bytes = 4096);
-    pid_t producer = start_and_await(overfill, 0);
+    pid_t producer = child_start_ready(&gate, overfill, NULL);
     ASSERT_EVENTUALLY(is_asleep(producer));
     ck_assert_uint_eq(take(), 0);
     child_join(producer);
@@ -281,10 +281,10 @@ START_TEST(short_lived_producers_share_lanes)
 {
     CREATE(0);
     for (int i = 0; i < 2000; i++) {
-        struct tenshm_ring *brief;
-        REQUIRE(tenshm_ring_open("ring", 0, &brief) == 0 &&
-                tenshm_ring_put(brief, "", 1, 0, 0) == 0);
-        tenshm_ring_close(brief);
+        struct tenshm_ring *short_lived;
+        REQUIRE(tenshm_ring_open("ring", 0, &short_lived) == 0 &&
+                tenshm_ring_put(short_lived, "", 1, 0, 0) == 0);
+        tenshm_ring_close(short_lived);
     }
     ck_assert_uint_lt(namespace_bytes(), 300 * KIB);
 }
@@ -376,7 +376,7 @@ START_TEST(stats_count_messages_and_the_living)
 {
     CREATE(0);
     struct tenshm_ring_stats stats;
-    child_kill(start_and_await(put_one_and_hang, 1));
+    child_kill(child_start_ready(&gate, put_one_and_hang, (void *)1));
     put(1, 2);
     put(1, 3);
     take();

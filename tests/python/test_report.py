@@ -184,7 +184,7 @@ def test_only_workers_with_copies_pay_for_the_data():
 
 
 def test_a_case_that_would_not_fit_is_reported_as_skipped():
-    options = "--json", "-n2", "--megabytes=10", "--room=20000000"
+    options = "--json", "-n2", "--megabytes=10", "--memory-budget=20000000"
     rows = figures_from("bench/starting/leader", *options)
     skipped = {row["subject"] for row in rows if row["measure"] == "skipped"}
     assert skipped == {"spawn, copied", "fork server, copied"}

@@ -96,6 +96,13 @@ void run_children(unsigned count, void (*body)(void *argument), void *argument)
         child_join(children[i]);
 }
 
+pid_t child_start_ready(const struct gate *ready, void (*body)(void *argument), void *argument)
+{
+    pid_t child = child_start(body, argument);
+    gate_wait(ready);
+    return child;
+}
+
 void start_ready_children(pid_t *children, size_t count, struct gate *ready,
                           void (*body)(void *argument), void *argument)
 {

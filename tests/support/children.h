@@ -33,6 +33,9 @@ void gate_wait(const struct gate *gate);
 /* Run `body` in `count` children at once, and assert that each succeeds. */
 void run_children(unsigned count, void (*body)(void *argument), void *argument);
 
+/* Start a child, and wait until it has opened `ready`. */
+pid_t child_start_ready(const struct gate *ready, void (*body)(void *argument), void *argument);
+
 /* Start `count` children, and wait until each has opened `ready`, which this creates. */
 void start_ready_children(pid_t *children, size_t count, struct gate *ready,
                           void (*body)(void *argument), void *argument);

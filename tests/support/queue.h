@@ -81,15 +81,8 @@ static inline void work_until_the_end(void *unused)
     tenshm_queue_close(queue);
 }
 
-static inline pid_t start_and_await(void (*body)(void *), void *argument)
-{
-    pid_t child = child_start(body, argument);
-    gate_wait(&gate);
-    return child;
-}
-
 static inline void kill_a_taker(void)
 {
-    child_kill(start_and_await(take_and_hang, NULL));
+    child_kill(child_start_ready(&gate, take_and_hang, NULL));
     ASSERT_OK(tenshm_queue_recover(queue));
 }

@@ -57,10 +57,3 @@ static inline void put_one_and_hang(void *tag)
     put(100, (uintptr_t)tag);
     report_and_hang(&gate);
 }
-
-static inline pid_t start_and_await(void (*body)(void *), uintptr_t argument)
-{
-    pid_t child = child_start(body, (void *)argument);
-    gate_wait(&gate);
-    return child;
-}

@@ -64,7 +64,7 @@ static void call_once(void *unused)
     REQUIRE(tenshm_client_open("echo", 30, &client) == 0 && call_echo(client, 1) == 0);
 }
 
-START_TEST(a_client_killed_as_it_asks_leaves_its_seat_free)
+START_TEST(a_client_killed_as_it_asks_leaves_its_slot_free)
 {
     start_echo_server("echo");
     uint64_t before = namespace_bytes();
@@ -103,7 +103,7 @@ int main(void)
     tcase_add_loop_test(tests, a_kill_at_any_system_call_harms_nobody_and_leaves_nothing, 0,
                         scenario_count);
     if (HAVE_FAULT_POINTS) {
-        tcase_add_test(tests, a_client_killed_as_it_asks_leaves_its_seat_free);
+        tcase_add_test(tests, a_client_killed_as_it_asks_leaves_its_slot_free);
         tcase_add_test(tests, a_server_killed_before_it_answers_gives_no_answer);
     }
     return run_case(tests);
