@@ -1,4 +1,4 @@
-"""Private names of Python and NumPy are used only in _compat.py, and each may be missing."""
+"""Private names are used only in the two _compat.py, and each of Python's may be missing."""
 
 import ast
 import platform
@@ -154,7 +154,7 @@ UNDOCUMENTED_MODULES = {
     "multiprocessing.reduction",
     "multiprocessing.util",
 }
-FOREIGN = {*sys.stdlib_module_names, "cloudpickle", "numpy", "np"}
+FOREIGN = {*sys.stdlib_module_names, "cloudpickle", "numpy", "np", "torch"}
 
 
 def is_private(name):
@@ -173,8 +173,8 @@ def defined_names(tree):
             yield node.arg
 
 
-def foreign_names(tree, is_foreign):
-    """The private names that a file imports, or uses as an attribute or in a string."""
+def foreign_names(tree, ours):
+    """The private names, other than `ours`, that a file imports or uses, even in a string."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -184,32 +184,29 @@ def foreign_names(tree, is_foreign):
                 if parts[0] in FOREIGN and (is_undocumented or any(map(is_private, parts))):
                     yield path
         elif isinstance(node, ast.Attribute) and is_private(node.attr):
-            if re.match(r"\w*", ast.unparse(node))[0] in FOREIGN or is_foreign(node.attr):
+            if re.match(r"\w*", ast.unparse(node))[0] in FOREIGN or node.attr not in ours:
                 yield node.attr
         elif isinstance(node, ast.Constant) and is_private(str(node.value)):
-            yield from filter(is_foreign, [node.value])
+            yield from {node.value} - ours
 
 
 def test_no_other_file_uses_a_private_name():
     files = [file for file in PACKAGE.rglob("*.py*") if file.suffix in (".py", ".pyi")]
     trees = {file: ast.parse(file.read_text()) for file in files if file.name != "_compat.py"}
     ours = {name for tree in trees.values() for name in defined_names(tree)}
-    ours |= {part for file in files for part in file.with_suffix("").parts}
-    # Names of PyTorch have a _compat.py and a test of their own, and may be met in its folder.
-    modules = "abc", "copyreg", "dataclasses", "functools", "random", "subprocess", "threading"
-    source = "".join((STDLIB / f"{module}.py").read_text() for module in modules)
-    pythons = {"_getframe", *re.findall(r"\b_\w+", source + Path(_compat.__file__).read_text())}
-
-    def is_foreign(name, file):
-        return name not in ours and (name in pythons or PACKAGE / "torch" not in file.parents)
-
+    opcode_endings = {"_GLOBAL", "_NAME"}
+    ours |= opcode_endings | {part for file in files for part in file.with_suffix("").parts}
+    # An attribute that is tenshm's own in one folder may be PyTorch's in another, as _version is.
+    torch_files = {file for file in trees if PACKAGE / "torch" in file.parents}
+    ours_in_torch = {name for file in torch_files for name in defined_names(trees[file])}
+    ours_in_torch |= opcode_endings
     found = {
         (str(file.relative_to(PACKAGE)), name)
         for file, tree in trees.items()
-        for name in foreign_names(tree, lambda name, file=file: is_foreign(name, file))
+        for name in foreign_names(tree, ours_in_torch if file in torch_files else ours)
     }
-    # The first is PyTorch's, and the second is the end of an opcode's name.
-    assert found <= {("_pool/reducers.py", "_untyped_storage"), ("_pool/send_code.py", "_GLOBAL")}
+    # The pool reads this one without importing tenshm.torch.
+    assert found <= {("_pool/reducers.py", "_untyped_storage")}
 
 
 @pytest.mark.parametrize(
@@ -221,7 +218,10 @@ def test_no_other_file_uses_a_private_name():
         "from multiprocessing import util",
         "getattr(spec, '_initializing')",
         "future._waiters",
+        "torch._C",
+        "from torch.utils import _pytree",
+        "tensor._version",
     ],
 )
 def test_the_search_finds_each_way_to_use_a_name(code):
-    assert list(foreign_names(ast.parse(code), lambda name: name != "_getframe"))
+    assert list(foreign_names(ast.parse(code), {"_getframe", "_C"}))

@@ -84,68 +84,68 @@ def rows(count, bad=None):
     return x
 
 
-def run_fenced(model, x, raises):
-    fence = operand_checks.Fence(x.device, raises)
-    with torch.no_grad(), operand_checks.place(lambda: model(x * 0), x.device)(fence):
-        return model(x), fence.alarm
+def run_checked(model, x, raises):
+    checks = operand_checks.OperandChecks(x.device, raises)
+    with torch.no_grad(), operand_checks.place(lambda: model(x * 0), x.device)(checks):
+        return model(x), checks.error_flag
 
 
 @each_model
-def test_a_fence_changes_nothing_but_raises_or_sets_off_its_alarm(function):
+def test_checks_change_nothing_but_raise_or_set_the_error_flag(function):
     if function is MODELS["one hot"]:
         pytest.skip("on the CPU, one_hot() checks its indices before it uses them")
     model = Formula(function)
-    output, alarm = run_fenced(model, rows(5), raises=False)
-    assert torch.equal(output, model(rows(5))) and not alarm
-    assert run_fenced(model, rows(5, bad=3), raises=False)[1]
+    output, error_flag = run_checked(model, rows(5), raises=False)
+    assert torch.equal(output, model(rows(5))) and not error_flag
+    assert run_checked(model, rows(5, bad=3), raises=False)[1]
     with pytest.raises((IndexError, ValueError), match=REFUSAL):
-        run_fenced(model, rows(5, bad=3), raises=True)
+        run_checked(model, rows(5, bad=3), raises=True)
 
 
-def test_a_fence_allows_masks_and_ignored_labels():
+def test_checks_allow_masks_and_ignored_labels():
     def function(self, x):
         mask, last = torch.ones(5, 2, dtype=torch.bool), torch.tensor([-1])
         loss = F.cross_entropy(x, torch.full((5,), -100), reduction="sum")
         return x.view(5, 2, 2)[mask, last] + loss
 
-    output, alarm = run_fenced(Formula(function), rows(5), raises=False)
-    assert output.shape == (10,) and not alarm
+    output, error_flag = run_checked(Formula(function), rows(5), raises=False)
+    assert output.shape == (10,) and not error_flag
 
 
-def test_a_fence_stands_only_where_it_is_needed():
+def test_checks_are_placed_only_where_they_are_needed():
     def place(function):
         return operand_checks.place(lambda: Formula(function)(rows(2)), torch.device("cpu"))
 
     assert place(lambda self, x: torch.normal(x) + x.bernoulli(0.5) + (x + 2).bernoulli_()) is None
     hiding = {
-        name for name, f in MODELS.items() if place(f) not in (None, operand_checks._AroundSuspects)
+        name for name, f in MODELS.items() if place(f) not in (None, operand_checks._CheckByName)
     }
     assert hiding == {"hidden"}
 
 
 def test_an_index_on_the_cpu_is_checked_at_once():
-    fence = operand_checks.Fence(torch.device("cuda", 0), raises=False)
-    with fence, pytest.raises(IndexError, match="out of range for an axis of size 2"):
+    checks = operand_checks.OperandChecks(torch.device("cuda", 0), raises=False)
+    with checks, pytest.raises(IndexError, match="out of range for an axis of size 2"):
         rows(2)[torch.tensor([2])]
 
 
 def test_a_sparse_tensor_takes_a_negative_index():
-    with operand_checks.Fence(torch.device("cpu"), raises=True):
+    with operand_checks.OperandChecks(torch.device("cpu"), raises=True):
         last = rows(3).to_sparse().index_select(0, torch.tensor([-1]))
     assert torch.equal(last.to_dense(), rows(3)[-1:])
 
 
-def test_a_captured_normal_sets_off_the_alarm_too():
+def test_a_captured_normal_sets_the_error_flag_too():
     with capture._NormalWithoutWait():
         model = Formula(MODELS["deviation"])
-        assert not run_fenced(model, rows(5), raises=False)[1]
-        assert run_fenced(model, rows(5, bad=3), raises=False)[1]
+        assert not run_checked(model, rows(5), raises=False)[1]
+        assert run_checked(model, rows(5, bad=3), raises=False)[1]
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_fence_sees_into_torchscript():
-    assert run_fenced(torch.jit.script(nn.Embedding(3, 2)), torch.tensor([3]), raises=False)[1]
+def test_checks_see_into_torchscript():
+    assert run_checked(torch.jit.script(nn.Embedding(3, 2)), torch.tensor([3]), raises=False)[1]
 
 
 @on_gpu

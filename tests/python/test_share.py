@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from support import FORK, run_forked, run_script
+from support import FORK, eventually, run_forked, run_script
 from torch_support import (
     Formula,
     TiedLanguageModel,
@@ -93,19 +93,21 @@ def test_no_answer_mixes_two_versions(device):
 
     model.load_state_dict(state(1))
     with share(model, example=torch.ones(1), max_rows=2) as shared:
+        seen = multiprocessing.RawArray("i", 3)
 
-        def read(_):
+        def read(index):
             version = 0
             while version < 30:
                 output, version = shared.call(np.ones((5, 1), np.float32))
                 assert (output == version**4).all()
+                seen[index] = version
 
         readers = [FORK.Process(target=read, args=(i,)) for i in range(3)]
         for reader in readers:
             reader.start()
         for version in range(2, 31):
             shared.load_state_dict(state(version))
-            time.sleep(0.002)
+            eventually(lambda version=version: version in seen)
         for reader in readers:
             reader.join()
     assert [reader.exitcode for reader in readers] == [0, 0, 0]
@@ -379,10 +381,10 @@ def test_garbage_that_holds_device_memory_does_not_end_a_capture():
 @on_gpu
 def test_graphs_are_served_while_the_parent_holds_the_gil():
     with share(nn.Linear(4, 2).cuda(), example=torch.zeros(4)) as shared:
-        answers = multiprocessing.RawValue("i")
+        answers, holds_gil = multiprocessing.RawValue("i"), multiprocessing.RawValue("b")
 
         def work():
-            time.sleep(0.2)
+            eventually(lambda: holds_gil.value)
             for _ in range(1000):
                 shared(np.zeros(4, np.float32))
                 answers.value += 1
@@ -392,7 +394,7 @@ def test_graphs_are_served_while_the_parent_holds_the_gil():
         worker.start()
         sys.setswitchinterval(100)
         while answers.value < 1000 and time.monotonic() < deadline:
-            pass
+            holds_gil.value = True
         served = answers.value
         sys.setswitchinterval(interval)
         worker.join()
@@ -401,7 +403,7 @@ def test_graphs_are_served_while_the_parent_holds_the_gil():
 
 @on_gpu
 def test_the_parent_captures_and_publishes_while_it_serves():
-    model, stop = TiedLanguageModel().cuda(), threading.Event()
+    model, stop, answered = TiedLanguageModel().cuda(), threading.Event(), threading.Event()
     texts = torch.randint(50, (6,)), torch.randint(50, (9,))
     with share(model, example=texts[0]) as shared:
 
@@ -409,6 +411,7 @@ def test_the_parent_captures_and_publishes_while_it_serves():
             expected = evaluate(reference, text[None])[0]
             while not stop.is_set():
                 assert_close(shared(text), expected, 5e-3)
+                answered.set()
 
         reference, x = copy.deepcopy(model).cpu(), torch.ones(64, device="cuda")
         with concurrent.futures.ThreadPoolExecutor(2) as threads:
@@ -419,7 +422,8 @@ def test_the_parent_captures_and_publishes_while_it_serves():
                     graph = torch.cuda.CUDAGraph()
                     with torch.cuda.graph(graph):
                         y = x * count
-                        time.sleep(0.01)
+                        answered.clear()
+                        assert answered.wait(30)
                     graph.replay()
                     assert y.sum() == 64 * count
             finally:

@@ -21,10 +21,10 @@ from typing import Any
 
 
 class MissingName(RuntimeError):
-    """This version of Python or NumPy lacks a private name that a feature needs."""
+    """This version of Python, NumPy or PyTorch lacks a private name that a feature needs."""
 
 
-def _find(module: str, name: str) -> Any:
+def find_name(module: str, name: str) -> Any:
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
@@ -33,7 +33,7 @@ def _find_without_importing(module: str, name: str) -> Any:
     return getattr(sys.modules[module], name)
 
 
-def _do_nothing(*args: object, **options: object) -> None:
+def do_nothing(*args: object, **options: object) -> None:
     pass
 
 
@@ -41,14 +41,14 @@ class _SlowReducers:
     """Finds a reducer of multiprocessing's in the public table of a new pickler."""
 
     def get(self, kind: type) -> Any:
-        pickler = _find("multiprocessing.reduction", "ForkingPickler")(io.BytesIO())
+        pickler = find_name("multiprocessing.reduction", "ForkingPickler")(io.BytesIO())
         reducer = pickler.dispatch_table.get(kind)
         return None if reducer is copyreg.dispatch_table.get(kind) else reducer
 
 
 def _find_is_raw_array(module: str, name: str) -> Callable[[object], bool]:
     # Making a RawArray to look at would leave this process with a heap in /dev/shm.
-    if "_wrapper" not in _find(module, "rebuild_ctype").__code__.co_names:
+    if "_wrapper" not in find_name(module, "rebuild_ctype").__code__.co_names:
         raise AttributeError(name)
     return lambda value: hasattr(value, "_wrapper")
 
@@ -68,11 +68,11 @@ def _init_future_quickly(future: Any, condition: object) -> None:
 
 
 def _init_future_slowly(future: Any, condition: object) -> None:
-    _find("concurrent.futures", "Future").__init__(future)
+    find_name("concurrent.futures", "Future").__init__(future)
 
 
 def _find_init_future(module: str, name: str) -> Callable[[Any, object], None]:
-    kind = _find(module, "Future")
+    kind = find_name(module, "Future")
     theirs, ours = kind(), kind.__new__(kind)
     _init_future_quickly(ours, theirs._condition)
     if vars(ours) != vars(theirs):
@@ -80,27 +80,46 @@ def _find_init_future(module: str, name: str) -> Callable[[Any, object], None]:
     return _init_future_quickly
 
 
-class _Private:
+class PrivateName:
+    """Where a name is, what tenshm needs it for, and what to use instead, if anything."""
+
     def __init__(
         self,
         module: str,
         name: str,
         feature: str,
         fallback: object = None,
-        find: Callable[[str, str], object] = _find,
+        find: Callable[[str, str], object] = find_name,
     ) -> None:
         self.module, self.name, self.feature = module, name, feature
         self.fallback, self.find = fallback, find
 
-    def explain_absence(self) -> str:
-        owner, version = "Python", sys.version.split()[0]
-        release = f"Python {version}"
-        if self.module.startswith("numpy"):
-            owner, release = "NumPy", f"NumPy {_find('numpy', '__version__')} on {release}"
-        return (
+    def release(self) -> tuple[str, str]:
+        """Give the project that owns the name, and the release of it that is running."""
+        raise NotImplementedError
+
+    def look_up(self) -> object:
+        try:
+            return self.find(self.module, self.name)
+        except (AttributeError, ImportError):
+            owner, release = self.release()
+        explanation = (
             f"{release} has no {self.module}.{self.name}, which tenshm needs {self.feature}; "
             f"upgrade tenshm, or use an earlier {owner}"
         )
+        if self.fallback is None:
+            raise MissingName(explanation)
+        # This is not a warning, because -W error would turn that into a failed import or fork.
+        print(f"tenshm: {explanation}", file=sys.stderr)
+        return self.fallback
+
+
+class _Private(PrivateName):
+    def release(self) -> tuple[str, str]:
+        python = f"Python {sys.version.split()[0]}"
+        if self.module.startswith("numpy"):
+            return "NumPy", f"NumPy {find_name('numpy', '__version__')} on {python}"
+        return "Python", python
 
 
 _TO_SEND_LOCKS = "to send multiprocessing's locks, values and queues to a Pool"
@@ -121,19 +140,19 @@ _NAMES = {
     ),
     "DupFd": _Private("multiprocessing.reduction", "DupFd", "to send shared memory to a Pool"),
     "get_spawning_popen": _Private(
-        "multiprocessing.context", "get_spawning_popen", _TO_SEND_LOCKS, _do_nothing
+        "multiprocessing.context", "get_spawning_popen", _TO_SEND_LOCKS, do_nothing
     ),
     "set_spawning_popen": _Private(
-        "multiprocessing.context", "set_spawning_popen", _TO_SEND_LOCKS, _do_nothing
+        "multiprocessing.context", "set_spawning_popen", _TO_SEND_LOCKS, do_nothing
     ),
     "Finalize": _Private(
-        "multiprocessing.util", "Finalize", _TO_LEAVE, _do_nothing, _find_without_importing
+        "multiprocessing.util", "Finalize", _TO_LEAVE, do_nothing, _find_without_importing
     ),
     "register_after_fork": _Private(
         "multiprocessing.util",
         "register_after_fork",
         _TO_LEAVE,
-        _do_nothing,
+        do_nothing,
         _find_without_importing,
     ),
     "is_raw_array": _Private(
@@ -166,15 +185,7 @@ def require(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if (private := _NAMES.get(name)) is None:
+    if name not in _NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        value = private.find(private.module, private.name)
-    except (AttributeError, ImportError):
-        if private.fallback is None:
-            raise MissingName(private.explain_absence()) from None
-        # This is not a warning, because -W error would turn that into a failed import or fork.
-        print(f"tenshm: {private.explain_absence()}", file=sys.stderr)
-        value = private.fallback
-    globals()[name] = value
+    value = globals()[name] = _NAMES[name].look_up()
     return value

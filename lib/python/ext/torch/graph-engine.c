@@ -81,7 +81,7 @@ static void graph_list_release(struct graph_list *list)
     PyMem_Free(list->graphs);
 }
 
-/* Read the tuple (exec, lane, inputs, outputs, seed, alarm). */
+/* Read the tuple (exec, lane, inputs, outputs, seed, error_flag). */
 static bool borrow_graph(PyObject *tuple, struct borrowed arrays[2], struct tenshm_graph *out)
 {
     PyObject *inputs, *outputs;

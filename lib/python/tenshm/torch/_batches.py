@@ -13,7 +13,7 @@ import torch
 from .. import _core
 from .._data.dataset import Dataset
 from .._data.records import Records
-from . import _cuda, _trial
+from . import _compat, _cuda, _trial
 
 # Many batches are gathered at once, since a call into PyTorch takes longer than moving a batch.
 _CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
@@ -81,10 +81,10 @@ class Batches:
     def _gather(self, column: _Column, indices: Any) -> Sequence[torch.Tensor]:
         device = self._device
         chunk = torch.empty(len(indices), *column.row_shape, dtype=column.dtype, device=device)
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if chunk.is_cuda else 0
+        stream = _compat.current_raw_stream(device.index) if chunk.is_cuda else 0
         place = chunk.data_ptr(), column.stored_as, _cuda.number_of(device)
         _core.gather(self._dataset, column.name, indices, place, column.scale, stream)
-        # Unlike split(), it lets one batch be changed in place while autograd holds another.
+        # Unlike split(), this lets one batch be changed in place while autograd holds another.
         return tuple(chunk.unsafe_split(self._size))
 
     def _chunks(self) -> Iterator[Iterator[tuple[torch.Tensor, ...]]]:

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributions import Distribution
 
 from .. import _core
+from . import _compat
 
-# Held for a capture, and for what would break one or be broken by one: waiting for the whole GPU,
-# and drawing from its default generator.
-quiet = threading.RLock()
+# A thread holds this while it captures a graph. It also holds it to wait for the whole GPU or to
+# draw from a GPU's default generator, since neither is allowed during another thread's capture.
+capture_lock = threading.RLock()
 
 
 class _Thread(threading.local):
@@ -30,12 +30,13 @@ class _Thread(threading.local):
 
 this_thread = _Thread()
 _default_generators: list[torch.Generator] = []
-# The pinned allocator keeps a pointer to a graph whose capture it never saw end.
+# These are never freed, because PyTorch's allocator of pinned memory keeps a pointer to a graph
+# whose capture failed.
 _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 def resolve(device: Any) -> torch.device:
-    """A device with its index, if it is a GPU."""
+    """Give a torch.device, which has an index if it is a GPU."""
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"tenshm runs on 'cpu' and 'cuda', and not on {device}; move it to one")
@@ -45,7 +46,7 @@ def resolve(device: Any) -> torch.device:
 
 
 def number_of(device: torch.device) -> int:
-    """As the library numbers devices."""
+    """Give the number by which the C library knows a device."""
     return device.index + 1 if device.type == "cuda" else _core.HOST
 
 
@@ -60,10 +61,10 @@ def lean_context(device: Any = "cuda") -> None:
 
 
 def borrow_stream(owner: object, device: torch.device) -> torch.cuda.Stream:
-    """A stream that nothing else has for as long as `owner` lives.
+    """Give a stream that nothing else uses for as long as `owner` lives.
 
-    It is reused by the same thread, since PyTorch keeps a cuBLAS workspace for good for each pair
-    of a thread and a stream.
+    The same thread reuses it afterwards, because PyTorch allocates a cuBLAS workspace for each pair
+    of a thread and a stream, and never frees it.
     """
     spares = this_thread.spare_streams.setdefault(device.index, [])
     if spares:
@@ -75,8 +76,8 @@ def borrow_stream(owner: object, device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def detour(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Work on `stream`, in order with the current one."""
+def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run a block on `stream`, after the current stream's earlier work and before its later."""
     current = torch.cuda.current_stream(stream.device)
     stream.wait_stream(current)
     try:
@@ -87,7 +88,7 @@ def detour(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def default_generator(index: int) -> torch.Generator:
-    """The one that kernels use, even once a pool has given each thread its own."""
+    """Give a GPU's real default generator, even if a pool has given each thread its own."""
     if not _default_generators:
         torch.cuda.init()
         _default_generators[:] = torch.cuda.default_generators
@@ -98,7 +99,7 @@ def default_generator(index: int) -> torch.Generator:
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
     """Have a GPU's default generator draw from the state of another."""
     default = default_generator(generator.device.index)
-    with quiet:
+    with capture_lock:
         held, saved = this_thread.holds_default_generator, default.graphsafe_get_state()
         default.graphsafe_set_state(generator.graphsafe_get_state())
         this_thread.holds_default_generator = True
@@ -111,7 +112,7 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Garbage may hold device memory, whose release waits for the whole GPU and ends a capture."""
+    """Stop garbage collection. Freeing device memory waits for the GPU, which ends a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -151,12 +152,11 @@ class Capture:
         return graph
 
     def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
-        """Do what capture_end() did not get to."""
+        """Do the cleaning up that capture_end() skips when it fails."""
         _broken_graphs.append(graph)
         index = self._generator.device.index
-        with contextlib.suppress(RuntimeError):  # it got that far
-            torch._C._cuda_endAllocateToPool(index, self._pool)
-            torch._C._cuda_releasePool(index, self._pool)
+        with contextlib.suppress(RuntimeError):  # It raises if capture_end() did this already.
+            _compat.abandon_pool(index, self._pool)
         # Only the end of a capture tells the generator that none is under way.
         empty = torch.cuda.CUDAGraph()
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
@@ -166,21 +166,19 @@ class Capture:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Begin a graph. The block must end() it."""
-        with drawing_from(self._generator), _no_collection():
-            # The checks of a distribution's arguments wait for the GPU.
-            validates, Distribution._validate_args = Distribution._validate_args, False
+        # A distribution that validates its arguments waits for the GPU, which ends a capture.
+        with drawing_from(self._generator), _no_collection(), _compat.without_validation():
             try:
                 self.begin()
                 yield
             finally:
-                Distribution._validate_args = validates
                 if self._graph is not None:
                     with contextlib.suppress(RuntimeError):
                         self.end()
 
 
 def explain(error: BaseException) -> str:
-    """Why a capture failed, and at which line of the user's."""
+    """Say why a capture failed, and at which line of the user's code."""
     ours = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)

@@ -1,4 +1,4 @@
-"""Between a module's tensors and shared weights."""
+"""Storing a module's tensors as shared weights, and pointing a module at such weights."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._data.weights import Weights
+from . import _compat
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 
@@ -17,7 +18,7 @@ _TENSORS = "torch.tensors"
 
 
 def tensors_of(module: torch.nn.Module) -> list[tuple[list[str], torch.Tensor]]:
-    """Each tensor of the state_dict, once, with all of its names."""
+    """Give each tensor of the state_dict, once, with all of its names."""
     found: dict[int, tuple[list[str], torch.Tensor]] = {}
     for name, value in module.state_dict(keep_vars=True).items():
         if isinstance(value, torch.Tensor) and not value.is_quantized:
@@ -28,14 +29,14 @@ def tensors_of(module: torch.nn.Module) -> list[tuple[list[str], torch.Tensor]]:
 def create_weights(name: str | None, module: torch.nn.Module, replace: bool) -> Weights:
     """Tied tensors are stored once, under their first name."""
     tensors = tensors_of(module)
-    notes = {names[0]: (str(t.dtype).removeprefix("torch."), names[1:]) for names, t in tensors}
+    described = {names[0]: (str(t.dtype).removeprefix("torch."), names[1:]) for names, t in tensors}
     state = {names[0]: tensor for names, tensor in tensors}
-    return Weights.create(name, state, metadata={_TENSORS: json.dumps(notes)}, replace=replace)
+    return Weights.create(name, state, metadata={_TENSORS: json.dumps(described)}, replace=replace)
 
 
-def _notes(weights: Weights) -> dict[str, tuple[str, list[str]]]:
-    notes: dict[str, tuple[str, list[str]]] = json.loads(weights.metadata[_TENSORS])
-    return notes
+def _dtypes_and_aliases(weights: Weights) -> dict[str, tuple[str, list[str]]]:
+    described: dict[str, tuple[str, list[str]]] = json.loads(weights.metadata[_TENSORS])
+    return described
 
 
 def view(weights: Weights, name: str) -> torch.Tensor:
@@ -52,9 +53,9 @@ def _describe_keys(missing: list[str], unexpected: list[str]) -> str:
 
 
 def conform(state: Mapping[str, Any], weights: Weights, strict: bool) -> dict[str, torch.Tensor]:
-    """What to publish for a state_dict, by the rules of Module.load_state_dict()."""
+    """Give the tensors to publish for a state_dict, by the rules of Module.load_state_dict()."""
     conformed, missing, unexpected = {}, [], dict.fromkeys(state)
-    for name, (dtype, aliases) in _notes(weights).items():
+    for name, (dtype, aliases) in _dtypes_and_aliases(weights).items():
         given = [key for key in (name, *aliases) if key in state]
         for key in given:
             del unexpected[key]
@@ -72,29 +73,25 @@ def conform(state: Mapping[str, Any], weights: Weights, strict: bool) -> dict[st
 
 def copy_to_host(weights: Weights) -> dict[str, torch.Tensor]:
     state = {}
-    for name, (_, aliases) in _notes(weights).items():
+    for name, (_, aliases) in _dtypes_and_aliases(weights).items():
         state.update(dict.fromkeys((name, *aliases), view(weights, name).to("cpu", copy=True)))
     return state
 
 
-def point(tensor: torch.Tensor, memory: torch.Tensor) -> None:
-    """Give a parameter or a buffer other memory, keeping its identity and so its ties."""
+def set_memory(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    """Give a parameter or a buffer other memory, in place, so that tied weights stay tied."""
     tensor.grad = None
     tensor.requires_grad_(False)
     if not tensor.is_meta:
         tensor.data = memory
-    elif isinstance(tensor, torch.nn.Parameter):
-        _become(tensor, torch.nn.Parameter(memory, requires_grad=False))
-    else:
-        _become(tensor, memory)
-
-
-def _become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+        return
+    if isinstance(tensor, torch.nn.Parameter):
+        memory = torch.nn.Parameter(memory, requires_grad=False)
     # torch.utils.swap_tensors() refuses a tensor with weak references, as an RNN's weights have.
-    torch._C._swap_tensor_impl(tensor, other)
+    _compat.swap_tensors(tensor, memory)
 
 
-def _match(names: list[str], tensor: torch.Tensor, weights: Weights) -> torch.Tensor:
+def _matching_view(names: list[str], tensor: torch.Tensor, weights: Weights) -> torch.Tensor:
     memory = view(weights, names[0])
     if (memory.shape, memory.dtype) != (tensor.shape, tensor.dtype):
         raise ValueError(
@@ -104,8 +101,8 @@ def _match(names: list[str], tensor: torch.Tensor, weights: Weights) -> torch.Te
     return memory
 
 
-def _move_the_rest(module: torch.nn.Module, device: str) -> None:
-    """Buffers that no state_dict has stay the module's own."""
+def _move_private_buffers(module: torch.nn.Module, device: str) -> None:
+    """Move the buffers that are in no state_dict, and so are not shared, to the weights' device."""
     for part in module.modules():
         for name, buffer in part.named_buffers(recurse=False):
             if buffer.device != torch.device(device):
@@ -131,15 +128,17 @@ def bind(model: ModuleT, weights: Weights) -> ModuleT:
         problem = _describe_keys(missing, unexpected)
         raise ValueError(f"{weights.name!r} {problem}; build the model that they came from")
     matches = [
-        (tensor, _match([name for name in names if name in stored], tensor, weights))
+        (tensor, _matching_view([name for name in names if name in stored], tensor, weights))
         for names, tensor in tensors
     ]
+    if any(tensor.is_meta for tensor, _ in matches):
+        _compat.require("swap_tensors")
     for tensor, memory in matches:
-        point(tensor, memory)
-    _move_the_rest(model, weights.device)
+        set_memory(tensor, memory)
+    _move_private_buffers(model, weights.device)
     for part in model.modules():
         if isinstance(part, torch.nn.RNNBase):
-            # It would copy the weights into a block of its own, which no refresh reaches.
+            # This method would copy the weights into private memory, which refresh() cannot update.
             vars(part)["flatten_parameters"] = _leave_in_place
     model.eval()
     return model

@@ -1,6 +1,8 @@
 """Giving each thread of a pool what it would have as a process: a stream, and generators.
 
-The pool's worker calls this once a task has imported torch.
+A trial is one task on such a thread. The pool's worker calls begin() once the task has imported
+torch, and end() when it is over. PyTorch has one default generator for each device, so this file
+intercepts every random operation and hands it the generator of the thread that called it.
 """
 
 from __future__ import annotations
@@ -13,15 +15,15 @@ from typing import Any
 
 import torch
 
-from . import _cuda
+from . import _compat, _cuda
 
-_KEY = "BackendSelect"  # the last that every operation passes before its kernel
-_BELOW_KEY = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+# The last dispatch key that every operation passes before it reaches its kernel.
+_KEY = "BackendSelect"
 _HOST = -1
 
 
 class _Trial(threading.local):
-    # By the index of their GPU. None on a thread that runs no trial.
+    # The keys are the indices of GPUs, or _HOST. It is None on a thread that runs no trial.
     generators: dict[int, torch.Generator] | None = None
     held: dict[int, object] | None = None
     stream: torch.cuda.Stream | None = None
@@ -45,14 +47,14 @@ def _generator(index: int) -> torch.Generator:
 
 
 class _HostGenerator:
-    """Stands where torch.manual_seed() and its like look for the CPU's generator."""
+    """Replaces the CPU's default generator, so that torch.manual_seed() seeds the thread's own."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_generator(_HOST), name)
 
 
 class _GpuGenerators:
-    """Stands for torch.cuda.default_generators."""
+    """Replaces torch.cuda.default_generators in the same way."""
 
     def __getitem__(self, index: int) -> torch.Generator:
         return _generator(range(len(self))[index])
@@ -61,7 +63,7 @@ class _GpuGenerators:
         return int(torch.cuda.device_count())
 
 
-def _index_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+def _device_index_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     tensor = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
     if tensor is None or not (tensor.is_cpu or tensor.is_cuda):
         return None
@@ -70,17 +72,17 @@ def _index_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 
 def _draw(operation: Any, position: int | None, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Run a random operation, whose generator is at `position`, on the thread's own generator."""
-    run = functools.partial(operation.redispatch, keys & _BELOW_KEY)
-    index = _index_of(args, kwargs)
+    run = functools.partial(operation.redispatch, keys & _compat.keys_after_backend_select)
+    index = _device_index_of(args, kwargs)
     if index is None or (index != _HOST and _cuda.this_thread.holds_default_generator):
         return run(*args, **kwargs)
     if position is None:
-        # On the CPU these are built from operations that do take a generator.
+        # This operation takes no generator. On the CPU, it calls others that do.
         with contextlib.nullcontext() if index == _HOST else _cuda.drawing_from(_generator(index)):
             return run(*args, **kwargs)
     by_position = position < len(args)
     given = args[position] if by_position else kwargs.get("generator")
-    if given is not None and given._cdata != _default(index)._cdata:
+    if given is not None and _compat.generator_id(given) != _compat.generator_id(_default(index)):
         return run(*args, **kwargs)
     if by_position:
         return run(*args[:position], _generator(index), *args[position + 1 :], **kwargs)
@@ -88,9 +90,9 @@ def _draw(operation: Any, position: int | None, keys: Any, *args: Any, **kwargs:
 
 
 def _random_operations() -> Iterator[Any]:
-    """Those with a kernel of their own. The rest, such as torch.randn, call these."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names():
+    """Give the random operations that have a kernel. The rest, such as torch.randn, call these."""
+    has_kernel = _compat.has_kernel
+    for name in _compat.all_operation_names():
         space, _, qualified = name.partition("::")
         if space == "aten" and (has_kernel(name, "CPU") or has_kernel(name, "CUDA")):
             packet, _, overload = qualified.partition(".")
@@ -99,10 +101,10 @@ def _random_operations() -> Iterator[Any]:
                 yield operation
 
 
-def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_capture_lock(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _cuda.quiet:
+        with _cuda.capture_lock:
             return function(*args, **kwargs)
 
     return call
@@ -110,9 +112,13 @@ def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _install() -> torch.library.Library:
+    """Put _draw() in front of each random operation, for as long as the result lives."""
+    # Once _draw() is installed, a name that it lacked would break random numbers on every thread.
+    _compat.require("keys_after_backend_select")
+    _compat.require("generator_id")
     library = torch.library.Library("aten", "IMPL")
     for operation in _random_operations():
-        names = [argument.name for argument in operation._schema.arguments]
+        names = [argument.name for argument in _compat.schema_of(operation).arguments]
         position = names.index("generator") if "generator" in names else None
         kernel = functools.partial(_draw, operation, position)
         library.impl(operation, kernel, _KEY, with_keyset=True)
@@ -122,16 +128,16 @@ def _install() -> torch.library.Library:
         vars(torch.cuda)["default_generators"] = _GpuGenerators()
         for module in torch.cuda, torch.accelerator:
             for name in "synchronize", "empty_cache":
-                vars(module)[name] = _quietly(getattr(module, name))
+                vars(module)[name] = _with_capture_lock(getattr(module, name))
     return library
 
 
 def begin() -> None:
-    with _cuda.quiet:
+    with _cuda.capture_lock:
         _install()
     _trial.generators, _trial.held = {}, {}
     torch.set_grad_enabled(True)
-    # Backward passes then run on this thread, with its generators, and not in line on PyTorch's.
+    # Backward passes then use this thread and its generators, and do not queue for PyTorch's.
     torch.autograd.set_multithreading_enabled(False)
     if torch.cuda.is_available():
         if _trial.stream is None:
@@ -146,14 +152,14 @@ def hold(handle: object) -> None:
 
 
 def end() -> bool:
-    """Wait for the trial's work. False if the process can no longer use the GPU."""
+    """Wait for the trial's work. Give False if the process can no longer use the GPU."""
     try:
         if _trial.stream is not None:
             _trial.stream.synchronize()
     except RuntimeError:
         return False
     if _trial.held:
-        with _cuda.quiet:
+        with _cuda.capture_lock:
             _trial.held.clear()
     return True
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from ..._data import tree
+from .. import _compat
 
 _COMMON_LEAVES = {torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
@@ -26,7 +26,7 @@ def _split(value: Any) -> tree.Container | None:
     if kind is dict:
         return kind, tuple(value), value.values()
     # Only PyTorch knows which other types are containers. Its description of one is the kind.
-    children, spec = _pytree.tree_flatten(value)
+    children, spec = _compat.tree_flatten(value)
     is_leaf = len(children) == 1 and children[0] is value
     return None if is_leaf else (spec, range(len(children)), children)
 
@@ -36,7 +36,7 @@ def _build(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
         return kind(children)
     if kind is dict:
         return dict(zip(keys, children, strict=False))
-    return _pytree.tree_unflatten(children, kind)
+    return _compat.tree_unflatten(children, kind)
 
 
 def flatten(value: Any) -> tuple[list[Any], tree.Structure]:

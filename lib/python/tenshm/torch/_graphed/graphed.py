@@ -11,8 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from ..._compat import MissingName
 from ..._data import tree
-from .. import _cuda
+from .. import _compat, _cuda
 from . import containers, optimizers
 from .guards import Guard, Reads, is_same
 from .recording import GraphError, Recording
@@ -20,14 +21,16 @@ from .recording import GraphError, Recording
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MAX_GRAPHS, _MAX_SHAPES = 16, 256  # beyond either, a new shape runs as it is
+_MAX_GRAPHS, _MAX_SHAPES = 16, 256  # Beyond either, a new shape runs eagerly.
 _MAX_VARIANTS = 4  # of one shape, for states such as train and eval
 _ATTEMPTS = 3  # another thread can break a capture, by waiting for the whole GPU
-# A change of state costs this many replays' credit, and so much debt is an error.
-_MISS_COST, _MAX_DEBT = 4, 64
+# A step whose state keeps changing gains nothing from graphs. Each change adds _MISS_COST to a
+# score, each replay takes 1 off, and a score above _MAX_MISS_SCORE is an error.
+_MISS_COST, _MAX_MISS_SCORE = 4, 64
 
-# For backward passes, so that their code is watched, and they need no second cuBLAS workspace.
-_on_this_thread = functools.partial(torch.autograd.set_multithreading_enabled, False)
+# Keeps backward passes on the calling thread, where their code is watched and they need no second
+# cuBLAS workspace.
+_backward_on_this_thread = functools.partial(torch.autograd.set_multithreading_enabled, False)
 
 
 _is_tensor_type = {torch.Tensor}.__contains__
@@ -35,7 +38,7 @@ _form_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class _Call:
-    """A call's arguments, as its tensors and the rest."""
+    """A call's arguments, split into its tensors and its other values."""
 
     __slots__ = "key", "leaves", "others", "structure", "tensors"
 
@@ -51,7 +54,7 @@ class _Call:
         autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
         self.key = self.structure, torch.is_grad_enabled(), autocast, *map(_form_of, self.tensors)
 
-    def is_like(self, other: _Call) -> bool:
+    def has_same_leaves(self, other: _Call) -> bool:
         return self.structure == other.structure and all(
             map(operator.is_, self.leaves, other.leaves)
         )
@@ -74,9 +77,10 @@ class _Variant:
         self.reads, self.guard, self._others = reads, guard, others
 
     def differs(self, call: _Call) -> str:
+        """Say what keeps this variant from serving the call, or give "" if it can."""
         if call.others and not is_same(self._others, call.others):
             return "an argument that is no tensor"
-        if self.recording and not self.recording.takes_gradients():
+        if self.recording and not self.recording.gradients_match():
             return "which parameters have a gradient"
         return self.guard.changed()
 
@@ -90,14 +94,14 @@ class _Graphed:
         self.optimizers = optimizers.Optimizers()
         self._variants: dict[tuple[Any, ...], list[_Variant]] = {}
         self._on_cpu = False
-        self._debt = 0
+        self._miss_score = 0
         self._failure = ""
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, change = _Call(args, kwargs), ""
         for variant in self._variants.get(call.key, ()):
             if not (change := variant.differs(call)):
-                self._debt -= self._debt > 0
+                self._miss_score -= self._miss_score > 0
                 return (variant.recording or self._capture(variant, call)).replay(call.tensors)
         if self._failure:
             raise GraphError(self._failure)
@@ -111,7 +115,7 @@ class _Graphed:
         ):
             return containers.detached(self.step(*args, **kwargs))
         result = self._watch(call, functools.partial(self.step, *args, **kwargs))
-        if not self._on_cpu and not call.is_like(_Call(args, kwargs)):
+        if not self._on_cpu and not call.has_same_leaves(_Call(args, kwargs)):
             self._fail(
                 "the step changes a list or a dict that it is given, which a replay would not do; "
                 "return the new value, or change a tensor in place"
@@ -129,8 +133,8 @@ class _Graphed:
         return GraphError(message)
 
     def _note_change(self, call: _Call, change: str) -> None:
-        self._debt += _MISS_COST
-        if self._debt > _MAX_DEBT:
+        self._miss_score += _MISS_COST
+        if self._miss_score > _MAX_MISS_SCORE:
             raise self._fail(
                 f"{change} changes at nearly every step, and a graph would freeze it; make it a "
                 f"tensor on the GPU, and pass it to the step or change it in place"
@@ -148,8 +152,10 @@ class _Graphed:
         if not hasattr(self, "stream"):
             self.device = _cuda.resolve(next((x.device for x in call.tensors if x.is_cuda), "cuda"))
             self.stream = _cuda.borrow_stream(self, self.device)
+            # A lookup during the step would be watched as if it were the step's own code.
+            _compat.require("has_step_hooks")
         reads = Reads()
-        with _cuda.detour(self.stream), _on_this_thread(), reads.watching():
+        with _cuda.on_side_stream(self.stream), _backward_on_this_thread(), reads.watching():
             result = optimizers.listen(self._around_optimizer, run)
         result = containers.detached(result)
         roots = {"the step": self.step, "arguments": call.others}
@@ -171,7 +177,7 @@ class _Graphed:
 
     def _record(self, variant: _Variant, call: _Call) -> Recording:
         states = variant.guard.generator_states()
-        with _on_this_thread():
+        with _backward_on_this_thread():
             recording = Recording(
                 functools.partial(call.apply, self.step),
                 call.tensors,
@@ -201,7 +207,7 @@ class _Graphed:
             try:
                 variant.recording = self._record(variant, call)
                 break
-            except GraphError as error:
+            except (GraphError, MissingName) as error:
                 raise self._fail(str(error)) from None
             except RuntimeError as error:
                 if attempt == _ATTEMPTS or variant.guard.changed():

@@ -28,6 +28,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ... import _compat as python_compat
 from ... import _core
+from .. import _compat
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, np.generic)
 _LIBRARY_FOLDERS = (
@@ -47,7 +48,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _globals_in(code: types.CodeType) -> frozenset[str]:
-    """Unlike co_names, it does not take optimizer.step() for the use of a global `step`."""
+    """Give the globals that code uses. co_names would list `step` for optimizer.step() too."""
     uses = (x for x in dis.get_instructions(code) if x.opname.endswith(("_GLOBAL", "_NAME")))
     return frozenset(use.argval for use in uses)
 
@@ -56,14 +57,14 @@ def _is_library(file: str | None) -> bool:
     return file is None or file.startswith(_LIBRARY_FOLDERS)
 
 
-def _is_users(kind: type) -> bool:
+def _is_user_class(kind: type) -> bool:
     module = kind.__module__
     return module == "__main__" or not _is_library(
         getattr(sys.modules.get(module), "__file__", None)
     )
 
 
-def _is_outward(function: Any) -> bool:
+def _prints_or_reads_clock(function: Any) -> bool:
     return function is print or getattr(function, "__module__", "") == "time"
 
 
@@ -83,7 +84,11 @@ class Reads:
                 own := frame.f_locals.get("self"), LRScheduler
             ):
                 self.schedulers.append(own)
-        elif event == "c_call" and not _is_library(code.co_filename) and _is_outward(callee):
+        elif (
+            event == "c_call"
+            and not _is_library(code.co_filename)
+            and _prints_or_reads_clock(callee)
+        ):
             self.unrepeatable = f"{callee.__name__}() at line {frame.f_lineno}"
 
     @contextlib.contextmanager
@@ -93,7 +98,7 @@ class Reads:
         try:
             yield
         finally:
-            if hasattr(previous, "enable"):  # cProfile's
+            if hasattr(previous, "enable"):  # cProfile's profiler can only be put back in this way.
                 previous.enable()
             else:
                 sys.setprofile(previous)
@@ -103,11 +108,11 @@ class Reads:
         return set().union(*map(_names_in, self.codes))
 
     @functools.cached_property
-    def users_codes(self) -> list[types.CodeType]:
+    def user_codes(self) -> list[types.CodeType]:
         return [code for code in self.codes if not _is_library(code.co_filename)]
 
     def user_mentions(self, *names: str) -> bool:
-        return any(not _names_in(code).isdisjoint(names) for code in self.users_codes)
+        return any(not _names_in(code).isdisjoint(names) for code in self.user_codes)
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -128,7 +133,7 @@ def _length(subject: Any, _: None) -> int:
     return len(subject)
 
 
-# In the order of the extension's enum reading.
+# The ways to read a value, in the order of `enum reading` in the extension's checklist.c.
 _READINGS: tuple[Callable[[Any, Any], Any], ...] = _length, dict.get, getattr, _call_on
 _LENGTH, _ENTRY, _ATTRIBUTE, _CALL = range(len(_READINGS))
 _UNREADABLE = object()
@@ -151,7 +156,7 @@ class Guard:
     """A record of the state that can be reached from some roots."""
 
     def __init__(self, reads: Reads, roots: dict[str, Any], in_graph: Container[Optimizer]) -> None:
-        """The settings and the state of the optimizers `in_graph` are frozen too."""
+        """Also record the settings and the state of the optimizers that are `in_graph`."""
         self._reads, self._in_graph = reads, in_graph
         self._paths: list[str] = []
         self._checks: list[tuple[int, Any, Any, Any]] = []
@@ -163,7 +168,7 @@ class Guard:
         self.iterator = ""
 
         self._pending = collections.deque(roots.items())
-        for code in reads.users_codes:
+        for code in reads.user_codes:
             space = reads.codes[code]
             self._add_globals(space, code.co_names, "", _globals_in(code))
         for code, space in reads.codes.items():
@@ -174,7 +179,7 @@ class Guard:
         self._checklist = _core.checklist(self._frozen)
 
     def changed(self) -> str:
-        """The first thing that is no longer as it was, or ""."""
+        """Give the path of the first value that has changed, or "" if none has."""
         index = -1
         while (index := _core.first_mismatch(self._checklist, index + 1)) >= 0:
             reading, subject, key, value = self._frozen[index]
@@ -183,7 +188,10 @@ class Guard:
         return ""
 
     def generator_states(self) -> dict[str, bytes]:
-        """Of the generators on the host, which others may use between steps."""
+        """Give the states of the CPU's generators.
+
+        changed() leaves these out, because other code may draw from them between steps.
+        """
         states = {path: _generator_state(generator) for path, generator in self._random}
         return states | {"torch's CPU generator": bytes(torch.get_rng_state().numpy())}
 
@@ -212,7 +220,11 @@ class Guard:
         prefix: str,
         only: Collection[str] | None = None,
     ) -> None:
-        """Only the names of one piece of code are followed through modules: np.random.beta."""
+        """Follow the globals in `space` that one piece of code mentions.
+
+        Inside a module, only that code's `names` are followed, which reaches np.random.beta but not
+        all of NumPy. The globals of an installed module are taken never to change.
+        """
         is_fixed = bool(prefix) and _is_library(space.get("__file__"))
         for name in names if only is None else only:
             if name not in space or (id(space), name, names) in self._followed:
@@ -239,13 +251,13 @@ class Guard:
             for name in filter(self._reads.user_mentions, vars(value).keys() - {"step"}):
                 self._follow(f"{path}.{name}", _ENTRY, vars(value), name)
         elif type(value).__module__.startswith("tenshm."):
-            # Such as a graphed step that this one calls: its own records are not the step's state.
+            # tenshm's own bookkeeping is not state. Of a nested graphed step, follow the function.
             self._pending.append((path, getattr(value, "step", None)))
         elif isinstance(value, _GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 self._random.append((path, value))
         elif isinstance(value, types.ModuleType):
-            for code in self._reads.users_codes:
+            for code in self._reads.user_codes:
                 self._add_globals(vars(value), code.co_names, path + ".")
         elif isinstance(value, Iterator) and self._reads.user_mentions("next"):
             self.iterator = path
@@ -259,7 +271,7 @@ class Guard:
         if tensor.layout == torch.strided:
             self._check(path, _CALL, tensor, torch.Tensor.data_ptr)
         if not tensor.is_cuda and not tensor.is_inference():
-            self._check(path, _ATTRIBUTE, tensor, "_version")
+            self._check(path, _ATTRIBUTE, tensor, _compat.version_attribute)
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
             self._check(path + ".requires_grad", _ATTRIBUTE, tensor, "requires_grad")
             self.leaves.append(tensor)
@@ -317,7 +329,7 @@ class Guard:
             self._check(path, _LENGTH, space)
             for name in names.intersection(space):
                 self._follow(f"{path}.{name}", _ENTRY, space, name)
-        for base in filter(_is_users, kind.__mro__):
+        for base in filter(_is_user_class, kind.__mro__):
             for name in names.intersection(vars(base)):
                 member = vars(base)[name]
                 if isinstance(member, types.MemberDescriptorType) and value is not kind:
@@ -329,6 +341,6 @@ class Guard:
 
 
 def _bound_to(value: Any) -> Any:
-    """The object of a method that is written in C, such as a list's append."""
+    """Give the object of a method that is written in C, such as a list's append."""
     is_builtin = isinstance(value, types.BuiltinMethodType)
     return value.__self__ if is_builtin else None

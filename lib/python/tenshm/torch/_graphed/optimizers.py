@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from ..._data import tree
+from .. import _compat
 from .guards import is_same
 
 # These have one kernel for the whole update, which reads its learning rate from device memory.
@@ -22,7 +23,7 @@ _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 class _Listening(threading.local):
-    # Called before a step of this thread's. What it gives is called after.
+    # This is called before each optimizer step on this thread, and its result is called afterwards.
     listener: Callable[[Optimizer, bool], Callable[[], None]] | None = None
     depth = 0
     after: Callable[[], None] | None = None
@@ -34,7 +35,8 @@ _thread = _Listening()
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _thread.listener is not None:
         _thread.depth += 1
-        if _thread.depth == 1:  # and not a wrapper's inner optimizer, or a base class's step
+        # A deeper step is that of a wrapper's inner optimizer, or of a base class.
+        if _thread.depth == 1:
             has_closure = any(x is not None for x in (*args[1:], *kwargs.values()))
             _thread.after = _thread.listener(optimizer, has_closure)
 
@@ -54,7 +56,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 @functools.cache
 def _install_hooks() -> None:
-    """For good, since other threads walk through the hooks as they step."""
+    """The hooks are never removed, since other threads may be iterating over them."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -91,7 +93,7 @@ def _can_fuse(optimizer: Optimizer) -> bool:
     stepped = [p for p in parameters_of(optimizer) if p.grad is not None]
     return (
         type(optimizer) in _FUSED
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not _compat.has_step_hooks(optimizer)
         and not any(group["differentiable"] for group in optimizer.param_groups)
         and not any(map(torch.is_tensor, tree.leaves_of(_settings(optimizer))))
         and all(p.is_cuda and p.is_floating_point() and not p.grad.is_sparse for p in stepped)
@@ -99,7 +101,7 @@ def _can_fuse(optimizer: Optimizer) -> bool:
     )
 
 
-class _Rate:
+class _LearningRate:
     """A parameter group's learning rate, in device memory."""
 
     def __init__(self, group: dict[str, Any], device: torch.device) -> None:
@@ -122,7 +124,7 @@ class Optimizers:
     def __init__(self) -> None:
         self.in_graph: dict[Optimizer, tuple[Any, ...]] = {}  # with their settings
         self._in_python: set[Optimizer] = set()
-        self._rates: dict[int, _Rate] = {}
+        self._rates: dict[int, _LearningRate] = {}
 
     def admit(self, optimizer: Optimizer) -> bool:
         """Whether it can be in a graph. One whose settings change, as under OneCycleLR, cannot."""
@@ -133,16 +135,16 @@ class Optimizers:
             self._in_python.add(optimizer)
         return optimizer in self.in_graph
 
-    def rates_of(self, optimizer: Optimizer, device: torch.device) -> list[_Rate]:
+    def rates_of(self, optimizer: Optimizer, device: torch.device) -> list[_LearningRate]:
         for group in optimizer.param_groups:
             if id(group) not in self._rates:
-                self._rates[id(group)] = _Rate(group, device)
+                self._rates[id(group)] = _LearningRate(group, device)
         return [self._rates[id(group)] for group in optimizer.param_groups]
 
     def fuse(
         self, optimizer: Optimizer, device: torch.device, capturing: bool
     ) -> Callable[[], None]:
-        """Switch it to its fused form for one step. What this gives switches it back."""
+        """Switch an optimizer to its fused form, and give a function that switches it back."""
         saved = [dict(group) for group in optimizer.param_groups]
         for rate in self.rates_of(optimizer, device):
             if not capturing:

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from ... import _core
-from .. import _cuda
+from .. import _compat, _cuda
 from . import containers
 from .guards import Reads
 from .optimizers import Optimizers, listen, parameters_of
@@ -39,7 +39,7 @@ def _step_in_python(optimizer: Optimizer, parameters: list[torch.Tensor], grads:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bytes are all there is to it."""
+    """Whether a tensor on the GPU can be copied just by copying its bytes."""
     is_dense = tensor.layout == torch.strided and tensor.is_cuda and tensor.is_contiguous()
     return type(tensor) is torch.Tensor and is_dense and not tensor.is_complex()
 
@@ -66,6 +66,7 @@ class _Recorder:
 
     def __init__(self, optimizers: Optimizers, device: torch.device) -> None:
         self._optimizers, self._device = optimizers, device
+        # On a thread of a pool, this is the thread's own generator.
         self.generator = torch.cuda.default_generators[device.index]
         self._capture = _cuda.Capture(self.generator)
         self.graphs: list[torch.cuda.CUDAGraph] = []
@@ -116,6 +117,8 @@ class _Recorder:
 
 
 class Recording:
+    """A captured step, with the tensors that its graphs read and write."""
+
     def __init__(
         self,
         step: Callable[[list[torch.Tensor]], Any],
@@ -127,12 +130,13 @@ class Recording:
     ) -> None:
         """Capture step(tensors), which may give gradients to `leaves`. Nothing runs on the GPU."""
         self._index, self._leaves = stream.device.index, leaves
+        self._device_number = _cuda.number_of(stream.device)
         self._inputs = [torch.empty_like(tensor) for tensor in tensors]
         found = list(map(_grad_of, leaves))
-        versions = [grad is not None and grad._version for grad in found]
+        versions = [grad is not None and _compat.version_of(grad) for grad in found]
         self._recorder = recorder = _Recorder(optimizers, stream.device)
         try:
-            with _cuda.detour(stream):
+            with _cuda.on_side_stream(stream):
                 result = recorder.record(functools.partial(step, self._inputs), reads.schedulers)
             self._grads = list(map(_grad_of, leaves))
         finally:
@@ -140,23 +144,23 @@ class Recording:
 
         def is_used(grad: torch.Tensor, left: torch.Tensor | None, version: int) -> bool:
             is_read = id(grad) in recorder.stepped_on or reads.user_mentions("grad")
-            return is_read or grad is left or grad._version != version
+            return is_read or grad is left or _compat.version_of(grad) != version
 
-        # The gradients that the step starts from, and does not just throw away.
+        # These gradients exist before the step and it uses them, so a replay needs their values.
         self._carried = [
             (leaf, grad)
             for leaf, grad, left, version in zip(leaves, found, self._grads, versions, strict=True)
             if grad is not None and is_used(grad, left, version)
         ]
         self._absent = [grad is None for grad in found]
-        self._repeats = self._absent == [grad is None for grad in self._grads]
+        self._absence_is_stable = self._absent == [grad is None for grad in self._grads]
         self._plan(result, reads)
 
-    def takes_gradients(self) -> bool:
+    def gradients_match(self) -> bool:
         """Whether the same gradients are None as when it was captured. Ask before replay()."""
         self._grads_are_own = all(map(operator.is_, map(_grad_of, self._leaves), self._grads))
         if self._grads_are_own:
-            return self._repeats
+            return self._absence_is_stable
         return self._absent == [leaf.grad is None for leaf in self._leaves]
 
     def _plan(self, result: Any, reads: Reads) -> None:
@@ -164,20 +168,23 @@ class Recording:
         tensors = {i: x for i, x in enumerate(self._results) if isinstance(x, torch.Tensor)}
         self._plain = [_Output(index, x) for index, x in tensors.items() if _is_plain(x)]
         self._cloned = [index for index, x in tensors.items() if not _is_plain(x)]
-        # These two change a tensor without counting it in the tensor's version.
+        # Writing through .data, and batch_norm(), change a tensor without raising its version.
         unseen = reads.user_mentions("data", "batch_norm")
         self._changed_inputs = [
             index
             for index, x in enumerate(self._inputs)
-            if x._version or (unseen and x.is_floating_point())
+            if _compat.version_of(x) or (unseen and x.is_floating_point())
         ]
         self._places = [(x.data_ptr(), x.nbytes) if _is_plain(x) else None for x in self._inputs]
         self._actions = self._recorder.actions
-        self._graph = 0  # launched after the actions
+        self._graph = 0  # If set, the extension launches this graph after the actions.
         self._has_run = self._grads_are_own = False
 
     def _run_first(self) -> None:
-        """Only replay() advances the generator, so see whether the graph can do without."""
+        """Run the first replay through PyTorch, and see whether later ones can bypass it.
+
+        Only PyTorch's replay() advances the generator, so a graph that draws must go on using it.
+        """
         generator, graphs = self._recorder.generator, self._recorder.graphs
         offset = generator.get_offset()
         for action in self._actions:
@@ -205,8 +212,8 @@ class Recording:
             results[output.index] = copy = output.allocate()
             outputs += copy.data_ptr(), output.address, output.size
 
-        graph, device = self._graph, self._index + 1
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        graph, device = self._graph, self._device_number
+        stream = _compat.current_raw_stream(self._index)
         if not graph:
             _core.replay(device, inputs, 0, [], stream)
             inputs = []

@@ -14,14 +14,14 @@ import torch
 
 from ..._data import tree
 from ..._serving.nesting import Nesting
-from .. import _cuda
+from .. import _compat, _cuda
 from . import operand_checks
 
 Tensors = dict[str, torch.Tensor]
 Function = Callable[[Tensors], Tensors]
 
 _ROWS = 3
-_MASKED = 1e4
+_MASKED = 1e4  # A value at least this large is probably a masked logit.
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
@@ -31,18 +31,18 @@ def _is_input(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float)
 
 
-class Caller:
+class FlatModel:
     """Calls a module with flat tensors, as the example shows, and flattens its result."""
 
     outputs: Nesting | None = None
-    around: operand_checks.Placement | None = None
-    alarm: torch.Tensor | None = None  # of the latest call, if that was fenced and captured
+    check_placement: operand_checks.Placement | None = None  # None if the model needs no checks
+    error_flag: torch.Tensor | None = None  # from the latest call, if it was checked and captured
 
     def __init__(self, module: torch.nn.Module, method: str, example: Any) -> None:
         self.module, self._method = module, method
         try:
             parameters = inspect.signature(getattr(module, method)).parameters
-        except ValueError:  # TorchScript's have none
+        except ValueError:  # A TorchScript method has no signature.
             parameters = inspect.signature(lambda: None).parameters
         args: tuple[Any, ...]
         takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
@@ -59,21 +59,22 @@ class Caller:
             raise ValueError("the example has no array; give one row of each of the model's inputs")
 
     @contextlib.contextmanager
-    def _fenced(self, device: torch.device) -> Iterator[None]:
-        if not self.around:
+    def _checking_operands(self, device: torch.device) -> Iterator[None]:
+        if not self.check_placement:
             yield
             return
-        fence = operand_checks.Fence(device, raises=not torch.cuda.is_current_stream_capturing())
-        with self.around(fence):
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        checks = operand_checks.OperandChecks(device, raises=not is_capturing)
+        with self.check_placement(checks):
             yield
-        self.alarm = fence.alarm
+        self.error_flag = checks.error_flag
 
     def __call__(self, inputs: Tensors) -> Tensors:
         kwargs = self.inputs.rebuild(inputs)
         args = [kwargs.pop(name, None) for name in self._by_position]
         function = self.module if self._method == "forward" else getattr(self.module, self._method)
         first = next(iter(inputs.values()))
-        with torch.no_grad(), self._fenced(first.device):
+        with torch.no_grad(), self._checking_operands(first.device):
             result = function(*args, **kwargs)
         nesting, outputs = Nesting.of(result, torch.is_tensor)
         self.outputs = self.outputs or nesting
@@ -97,7 +98,7 @@ def repeat(row: Tensors, rows: int) -> Tensors:
 
 
 def _vary_tensor(row: torch.Tensor, rows: int, limit: int, source: torch.Generator) -> torch.Tensor:
-    """Rows within the example's range, since other values may be an error."""
+    """Make random rows within the example's range, since the model may refuse other values."""
     if not row.numel() or row.is_complex():
         return row.expand(rows, *row.shape).clone()
     finite = row.cpu().double().nan_to_num(0, 0, 0)
@@ -128,7 +129,7 @@ def clone(tensors: Tensors) -> Tensors:
 
 
 def _typical_size(tensor: torch.Tensor) -> float:
-    """Huge values are left out if there are others, since they may stand for masked logits."""
+    """Give the mean magnitude, leaving out masked logits unless there is nothing else."""
     sizes = tensor.float().nan_to_num(0, 0, 0).abs()
     for chosen in (sizes > 0) & (sizes < _MASKED), sizes > 0:
         if chosen.any():
@@ -137,7 +138,11 @@ def _typical_size(tensor: torch.Tensor) -> float:
 
 
 def agree(a: Tensors, b: Tensors, same_kernels: bool = True) -> bool:
-    """Whether they differ only by rounding. Other kernels round more, and may tip an argmax."""
+    """Whether two results differ only by rounding.
+
+    Different kernels round differently, which can change an argmax. So unless `same_kernels`,
+    floats get a wider tolerance and integers are not compared.
+    """
     for name, left in a.items():
         right = b[name]
         if left.shape != right.shape:
@@ -166,7 +171,7 @@ def _digest(state: tuple[Any, ...]) -> bytes:
     return pickle.dumps((state[0].numpy(), *state[1:]))
 
 
-class Dice:
+class FixedRandomness:
     """Runs a function with the same draws each time, and leaves the caller's generators alone."""
 
     def __init__(self, device: torch.device) -> None:
@@ -174,7 +179,7 @@ class Dice:
         self.draws_on_host = self.draws_on_gpu = False
 
     @contextlib.contextmanager
-    def loaded(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         saved, generator = _host_state(), self._generator
         with (
             _cuda.drawing_from(generator.manual_seed(0)) if generator else contextlib.nullcontext()
@@ -187,12 +192,12 @@ class Dice:
                 _set_host_state(saved)
 
     def run(self, function: Function, inputs: Tensors) -> Tensors:
-        """The function gets a copy, which it may change."""
-        with self.loaded():
+        """Call the function on a copy of the inputs, since it may change them."""
+        with self.applied():
             return clone(function(clone(inputs)))
 
 
-class Watcher(operand_checks.DispatchMode):
+class Observer(_compat.DispatchMode):
     """Calls `notice` with each operation, its arguments and its result."""
 
     def __init__(self, notice: Callable[[Any, tuple[Any, ...], Any], None]) -> None:
@@ -205,13 +210,17 @@ class Watcher(operand_checks.DispatchMode):
         return result
 
 
-class Survey(NamedTuple):
+class Trace(NamedTuple):
+    """What one call of a model did."""
+
     operations: set[Any]
     row_bytes: int  # of the largest tensor that a row needs
     index_limits: dict[str, int]  # of the inputs that go straight to an embedding
 
 
-def survey(function: Function, row: Tensors, original: torch.nn.Module, dice: Dice) -> Survey:
+def trace(
+    function: Function, row: Tensors, original: torch.nn.Module, randomness: FixedRandomness
+) -> Trace:
     """Watch one call of `function`, which runs a copy of `original`."""
     inputs = repeat(row, 1)
     names = {tensor.untyped_storage().data_ptr(): name for name, tensor in inputs.items()}
@@ -221,7 +230,9 @@ def survey(function: Function, row: Tensors, original: torch.nn.Module, dice: Di
 
     def notice(operation: Any, args: tuple[Any, ...], result: Any) -> None:
         operations.add(operation.overloadpacket)
-        if any(torch.is_tensor(x) and _address(x) in foreign for x in tree.leaves_of(args)):
+        if any(
+            torch.is_tensor(x) and _storage_address(x) in originals for x in tree.leaves_of(args)
+        ):
             raise ValueError(
                 "the model reaches its layers through a lambda, a hook or a global, so its copy "
                 "would still use the original's weights; reach them through self"
@@ -232,33 +243,35 @@ def survey(function: Function, row: Tensors, original: torch.nn.Module, dice: Di
                 x.nbytes for x in results if x.layout == torch.strided and x.shape not in shapes
             )
         name = (
-            names.get(_address(args[1])) if operation is torch.ops.aten.embedding.default else None
+            names.get(_storage_address(args[1]))
+            if operation is torch.ops.aten.embedding.default
+            else None
         )
         if name is not None and args[1].numel() == inputs[name].numel():
             limits[name] = min(len(args[0]), limits.get(name, len(args[0])))
-        if operation is torch.ops.aten._to_copy.default and _address(args[0]) in names:
+        if operation.overloadpacket is _compat.aten_to_copy and _storage_address(args[0]) in names:
             converted.append(result)
-            names[_address(result)] = names[_address(args[0])]
+            names[_storage_address(result)] = names[_storage_address(args[0])]
 
     shapes = {parameter.shape for parameter in original.parameters()}
-    foreign = {_address(x) for x in (*original.parameters(), *original.buffers())} - {0, -1}
+    originals = set(map(_storage_address, (*original.parameters(), *original.buffers()))) - {0, -1}
     converted: list[torch.Tensor] = []  # kept, so that nothing else gets their addresses
-    with dice.loaded(), Watcher(notice):
+    with randomness.applied(), Observer(notice):
         function(inputs)
-    return Survey(operations, max(sizes), limits)
+    return Trace(operations, max(sizes), limits)
 
 
-def _address(tensor: torch.Tensor) -> int:
+def _storage_address(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided else -1
 
 
-def is_repeatable(function: Function, rows: Tensors, dice: Dice) -> bool:
-    return agree(dice.run(function, rows), dice.run(function, rows))
+def is_repeatable(function: Function, rows: Tensors, randomness: FixedRandomness) -> bool:
+    return agree(randomness.run(function, rows), randomness.run(function, rows))
 
 
 @contextlib.contextmanager
 def without_zeros(module: torch.nn.Module) -> Iterator[None]:
-    """A layer that starts as zeros would hide what the model will do once it is trained."""
+    """Fill all-zero parameters with noise, since they hide what the trained model will do."""
     zeros = [p.detach() for p in module.parameters() if p.is_floating_point() and not p.any()]
     source = torch.Generator().manual_seed(0)
     for tensor in zeros:
@@ -270,22 +283,24 @@ def without_zeros(module: torch.nn.Module) -> Iterator[None]:
             tensor.zero_()
 
 
-def why_not_batch(function: Function, row: Tensors, limits: dict[str, int], dice: Dice) -> str:
-    """Empty if each row's answer is the same whatever rows come with it."""
+def why_not_batch(
+    function: Function, row: Tensors, limits: dict[str, int], randomness: FixedRandomness
+) -> str:
+    """Say why rows cannot share a batch, or give "" if no row's answer depends on the others."""
     rows, others = vary(row, _ROWS, limits, 1), vary(row, _ROWS, limits, 2)
     try:
-        together = dice.run(function, rows)
+        together = randomness.run(function, rows)
     except Exception as error:
         return f"it fails on a batch of {_ROWS} rows ({type(error).__name__}: {error})"
     for kept in slice(0, 1), slice(_ROWS - 1, _ROWS):
         mixed = clone(others)
         for name, tensor in mixed.items():
             tensor[kept] = rows[name][kept]
-        if not agree(cut(together, kept), cut(dice.run(function, mixed), kept)):
+        if not agree(cut(together, kept), cut(randomness.run(function, mixed), kept)):
             return "a row's answer depends on the other rows of its batch"
-        # Which draws a row gets does depend on its place.
-        if not (dice.draws_on_gpu or dice.draws_on_host) and not agree(
-            cut(together, kept), dice.run(function, cut(rows, kept)), same_kernels=False
+        # The random numbers that a row gets depend on its place, so skip this if the model draws.
+        if not (randomness.draws_on_gpu or randomness.draws_on_host) and not agree(
+            cut(together, kept), randomness.run(function, cut(rows, kept)), same_kernels=False
         ):
             return "a row's answer depends on the size of its batch or on its place there"
     return ""

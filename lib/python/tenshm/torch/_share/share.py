@@ -20,7 +20,7 @@ from ..._handle import flags
 from ..._serving import errors, message, signature
 from ..._serving.server import Server
 from ..._serving.shared_model import Interface, SharedModel
-from .. import _cuda, _state
+from .. import _compat, _cuda, _state
 from . import capture, operand_checks, probe
 from .probe import Tensors
 
@@ -33,7 +33,7 @@ _MAX_ROWS = 1024
 
 
 def _private_copy(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
-    # deepcopy() refuses what a forward pass has left on a module with its gradient's history.
+    # A forward pass may leave tensors with autograd history on a module, which deepcopy() refuses.
     kept = (x for part in model.modules() for x in (*vars(part).values(), *part.buffers(False)))
     memo = {id(x): x.detach().clone() for x in kept if torch.is_tensor(x) and not x.is_leaf}
     return copy.deepcopy(model, memo).to(device).eval()
@@ -43,7 +43,7 @@ def _example_row(example: Any, module: torch.nn.Module, device: torch.device) ->
     is_tensor = isinstance(example, torch.Tensor)
     row = example.detach() if is_tensor else torch.from_numpy(np.array(example))
     floats = [p.dtype for p in module.parameters() if p.is_floating_point()]
-    # NumPy's and Python's floats are float64 unasked.
+    # NumPy's and Python's floats are float64 by default, which says nothing about the model.
     if not is_tensor and row.dtype == torch.float64 and floats and torch.float64 not in floats:
         row = row.to(floats[0])
     return torch.as_tensor(row, device=device)
@@ -54,12 +54,13 @@ class _Service:
 
     def __init__(self, model: torch.nn.Module, example: Any, method: str, device: torch.device):
         self.device = device
-        self.caller = probe.Caller(_private_copy(model, self.device), method, example)
+        self.flat_model = probe.FlatModel(_private_copy(model, self.device), method, example)
         self.row = {
-            name: _example_row(value, model, device) for name, value in self.caller.example.items()
+            name: _example_row(value, model, device)
+            for name, value in self.flat_model.example.items()
         }
-        self.caller.example = {}
-        self._dice = probe.Dice(device)
+        self.flat_model.example = {}
+        self._randomness = probe.FixedRandomness(device)
         self._lanes: list[capture.Lane] = []
         self._mirrors: Tensors = {}
         self._results: dict[int, Tensors] = {}
@@ -67,61 +68,66 @@ class _Service:
 
     def examine(self, model: torch.nn.Module) -> str:
         """Try the model out, and say why it cannot be batched, if it cannot."""
-        caller, dice = self.caller, self._dice
-        versions = {name: p._version for name, p in caller.module.named_parameters()}
+        flat_model, randomness = self.flat_model, self._randomness
+        versions = {name: _compat.version_of(p) for name, p in flat_model.module.named_parameters()}
         try:
-            dice.run(caller, probe.repeat(self.row, 1))
+            randomness.run(flat_model, probe.repeat(self.row, 1))
         except Exception as error:
             shapes = ", ".join(str([1, *row.shape]) for row in self.row.values())
             error.add_note(f"share() called the model on {shapes}: the example, with a batch axis.")
             raise
-        self.survey = probe.survey(caller, self.row, model, dice)
-        if self.device.type == "cuda" and operand_checks.is_needed(self.survey.operations):
-            with dice.loaded():
-                caller.around = operand_checks.place(
-                    lambda: caller(probe.repeat(self.row, 1)), self.device
+        self.trace = probe.trace(flat_model, self.row, model, randomness)
+        if self.device.type == "cuda":
+            with randomness.applied():
+                flat_model.check_placement = operand_checks.place(
+                    lambda: flat_model(probe.repeat(self.row, 1)), self.device
                 )
         self._written = {
-            n for n, p in caller.module.named_parameters() if p._version != versions[n]
+            n
+            for n, p in flat_model.module.named_parameters()
+            if _compat.version_of(p) != versions[n]
         }
         if not probe.is_repeatable(
-            caller, probe.vary(self.row, 1, self.survey.index_limits, 0), dice
+            flat_model, probe.vary(self.row, 1, self.trace.index_limits, 0), randomness
         ):
             self._is_stateful = True
-            caller.module = _private_copy(model, self.device)
+            flat_model.module = _private_copy(model, self.device)
             return "it gives other answers to the same input, and so must keep state between calls"
-        with probe.without_zeros(caller.module):
-            return probe.why_not_batch(caller, self.row, self.survey.index_limits, dice)
+        with probe.without_zeros(flat_model.module):
+            return probe.why_not_batch(flat_model, self.row, self.trace.index_limits, randomness)
 
     def follow(self, weights: Weights) -> None:
-        """Read the weights in place, but for what the model may write to or needs in one block."""
-        module = self.caller.module
+        """Point the model at the shared weights.
+
+        On a GPU, a tensor keeps its own memory if the model may write to it, if an RNN needs it in
+        one block with others, or if the weights are on another device. The engine copies each new
+        version of the weights into these mirrors.
+        """
+        module = self.flat_model.module
         parts = (part for part in module.modules() if isinstance(part, torch.nn.RNNBase))
         own = {id(x) for x in itertools.chain(module.buffers(), *(p.parameters() for p in parts))}
         is_elsewhere = weights.device != str(self.device)
         for names, tensor in _state.tensors_of(module):
             needs_own = is_elsewhere or id(tensor) in own or names[0] in self._written
             if needs_own and tensor.is_cuda:
-                _state.point(tensor, tensor.detach().contiguous())
+                _state.set_memory(tensor, tensor.detach().contiguous())
                 self._mirrors[names[0]] = tensor.detach()
             else:
-                _state.point(tensor, _state.view(weights, names[0]))
+                _state.set_memory(tensor, _state.view(weights, names[0]))
 
     def capture(self, max_rows: int) -> str:
         """Capture the graphs, or say why that cannot be done."""
         if self._is_stateful:
             return ""
-        if self._dice.draws_on_host:
+        if self._randomness.draws_on_host:
             return "it draws random numbers on the CPU"
-        sizes, normal = (
-            capture.batch_sizes(max_rows),
-            torch.ops.aten.normal in self.survey.operations,
-        )
-        count = _LANES_FOR_SMALL_ROWS if self.survey.row_bytes <= _SMALL_ROW_BYTES else _LANES
+        sizes = capture.batch_sizes(max_rows)
+        normal = torch.ops.aten.normal in self.trace.operations
+        count = _LANES_FOR_SMALL_ROWS if self.trace.row_bytes <= _SMALL_ROW_BYTES else _LANES
         try:
-            lanes = [capture.Lane(self.caller, self.row, sizes, normal) for _ in range(count)]
+            lanes = [capture.Lane(self.flat_model, self.row, sizes, normal) for _ in range(count)]
             for lane in lanes:
-                lane.verify(self.survey.index_limits)
+                lane.verify(self.trace.index_limits)
         except Exception as error:
             return _cuda.explain(error)
         self._lanes = lanes
@@ -129,8 +135,8 @@ class _Service:
 
     def _graph_options(self) -> tuple[int, tuple[Any, ...], tuple[Entry, ...], int]:
         torch.cuda.current_stream().synchronize()
-        with _cuda.quiet:
-            torch.cuda.empty_cache()  # what the trial runs left behind
+        with _cuda.capture_lock:
+            torch.cuda.empty_cache()  # Free what examining the model left behind.
         graphs = tuple(g for number, lane in enumerate(self._lanes) for g in lane.describe(number))
         mirrors = tuple(
             Entry(name, torch.utils.dlpack.to_dlpack(tensor))
@@ -144,10 +150,12 @@ class _Service:
         if stream:
             torch.cuda.set_stream(torch.cuda.ExternalStream(stream, self.device))
         pairs = zip(self.row.items(), arrays, strict=True)
-        return self.caller({name: torch.from_dlpack(x).to(row.dtype) for (name, row), x in pairs})
+        return self.flat_model(
+            {name: torch.from_dlpack(x).to(row.dtype) for (name, row), x in pairs}
+        )
 
     def _compute(self, names: Any, arrays: tuple[Any, ...], stream: int = 0) -> Any:
-        """The engine's function: for the CPU, and on a GPU for a batch that has no graph."""
+        """The engine calls this for every batch on the CPU, and for one that no GPU graph fits."""
         try:
             self._results[stream] = self._run(arrays, stream)
             return capture.entries(self._results[stream])
@@ -155,9 +163,11 @@ class _Service:
             return errors.describe(error)
 
     def start(self, weights: Weights, max_rows: int, replace: bool) -> SharedModel:
-        caller = self.caller
-        assert caller.outputs is not None
-        interface = Interface(caller.positions, caller.inputs, caller.outputs, weights.id)
+        flat_model = self.flat_model
+        assert flat_model.outputs is not None
+        interface = Interface(
+            flat_model.positions, flat_model.inputs, flat_model.outputs, weights.id
+        )
         server = _core.Server.create(
             weights.name,
             self._compute,
@@ -208,14 +218,16 @@ def share(
         if device.type == "cuda":
             scope.enter_context(torch.cuda.device(device))
         service = _Service(model, example, method, device)
-        weights = scope.enter_context(_state.create_weights(name, service.caller.module, replace))
+        weights = scope.enter_context(
+            _state.create_weights(name, service.flat_model.module, replace)
+        )
         if unbatched := service.examine(model):
             warnings.warn(
                 f"tenshm: the model answers one request at a time: {unbatched}", stacklevel=2
             )
         service.follow(weights)
         # A request to such a model is never cut up, since its rows belong together.
-        max_rows = 0 if unbatched else max_rows or _default_rows(service.survey.row_bytes)
+        max_rows = 0 if unbatched else max_rows or _default_rows(service.trace.row_bytes)
         if device.type == "cuda" and (reason := service.capture(max_rows or 1)):
             text = f"tenshm: the model runs through Python, as it cannot be a graph: {reason}"
             warnings.warn(text, stacklevel=2)

@@ -1,0 +1,195 @@
+"""Every private name of PyTorch that tenshm.torch uses.
+
+This works as ../_compat.py does: write `_compat.name` at the place of use, and never while a module
+is being imported. A name that is missing then costs only the feature that needs it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._compat import PrivateName, do_nothing, find_name
+
+
+class _Private(PrivateName):
+    def release(self) -> tuple[str, str]:
+        return "PyTorch", f"PyTorch {torch.__version__}"
+
+
+def _find_attribute_name(module: str, name: str) -> str:
+    find_name(module, name)
+    return name.rpartition(".")[2]
+
+
+def _find_attribute_getter(module: str, name: str) -> Callable[[Any], Any]:
+    return operator.attrgetter(_find_attribute_name(module, name))
+
+
+def _find_keys_after_backend_select(module: str, name: str) -> Any:
+    return find_name(module, name)(find_name(module, "DispatchKey.BackendSelect"))
+
+
+def _find_abandon_pool(module: str, name: str) -> Callable[[int, Any], None]:
+    end, release = (find_name(module, part) for part in name.split(" or "))
+
+    def abandon_pool(device_index: int, pool: Any) -> None:
+        end(device_index, pool)
+        release(device_index, pool)
+
+    return abandon_pool
+
+
+def _find_without_validation(module: str, name: str) -> Callable[[], Any]:
+    # The setting has a public setter, but nothing public gives the value to put back.
+    find_name(module, name)
+    distribution = find_name(module, "Distribution")
+
+    @contextlib.contextmanager
+    def without_validation() -> Iterator[None]:
+        saved, distribution._validate_args = distribution._validate_args, False
+        try:
+            yield
+        finally:
+            distribution._validate_args = saved
+
+    return without_validation
+
+
+def _find_has_step_hooks(module: str, name: str) -> Callable[[Any], bool]:
+    # Only instances have these attributes, so look for them in the code that fills them.
+    kind = find_name(module, "Optimizer")
+    before, after = kind.register_step_pre_hook.__code__, kind.register_step_post_hook.__code__
+    if not (
+        "_optimizer_step_pre_hooks" in before.co_names
+        and "_optimizer_step_post_hooks" in after.co_names
+    ):
+        raise AttributeError(name)
+    return lambda x: bool(x._optimizer_step_pre_hooks or x._optimizer_step_post_hooks)
+
+
+def _current_stream_slowly(device_index: int) -> int:
+    return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+def _operation(name: str, feature: str) -> _Private:
+    """One of ATen's operations. The fallback is equal to no operation that a model can run."""
+    return _Private("torch", f"ops.aten.{name}", feature, object())
+
+
+_FOR_THREADS = "to use PyTorch in a Pool with threads"
+_FOR_CONTAINERS = "for graphed() to take or give objects of other than the built-in types"
+_TO_CHECK = "to keep a bad request from ending a shared model's CUDA context"
+
+_NAMES = {
+    "all_operation_names": _Private("torch._C", "_dispatch_get_all_op_names", _FOR_THREADS),
+    "has_kernel": _Private("torch._C", "_dispatch_has_kernel_for_dispatch_key", _FOR_THREADS),
+    "keys_after_backend_select": _Private(
+        "torch._C",
+        "_dispatch_keyset_full_after",
+        _FOR_THREADS,
+        find=_find_keys_after_backend_select,
+    ),
+    "schema_of": _Private(
+        "torch", "ops.aten.normal_.default._schema", _FOR_THREADS, find=_find_attribute_getter
+    ),
+    # Two Python objects may stand for one generator, and this gives the same number for both.
+    "generator_id": _Private(
+        "torch", "Generator._cdata", _FOR_THREADS, find=_find_attribute_getter
+    ),
+    "current_raw_stream": _Private(
+        "torch._C",
+        "_cuda_getCurrentRawStream",
+        "to make graphed() and batches() quick",
+        _current_stream_slowly,
+    ),
+    "abandon_pool": _Private(
+        "torch._C",
+        "_cuda_endAllocateToPool or _cuda_releasePool",
+        "to free the memory of a CUDA graph that could not be made",
+        do_nothing,
+        _find_abandon_pool,
+    ),
+    "without_validation": _Private(
+        "torch.distributions",
+        "Distribution._validate_args",
+        "to use torch.distributions in a CUDA graph",
+        contextlib.nullcontext,
+        _find_without_validation,
+    ),
+    "swap_tensors": _Private(
+        "torch._C", "_swap_tensor_impl", "for bind() to take a model on the meta device"
+    ),
+    "version_attribute": _Private(
+        "torch",
+        "Tensor._version",
+        "for share() and graphed() to see which tensors are changed in place",
+        find=_find_attribute_name,
+    ),
+    "tree_flatten": _Private("torch.utils._pytree", "tree_flatten", _FOR_CONTAINERS),
+    "tree_unflatten": _Private("torch.utils._pytree", "tree_unflatten", _FOR_CONTAINERS),
+    # The fallback says that every optimizer has hooks, so that each runs in Python.
+    "has_step_hooks": _Private(
+        "torch.optim",
+        "Optimizer._optimizer_step_pre_hooks or _optimizer_step_post_hooks",
+        "for graphed() to run an optimizer inside its graph",
+        lambda optimizer: True,
+        _find_has_step_hooks,
+    ),
+    "TorchDispatchMode": _Private(
+        "torch.utils._python_dispatch", "TorchDispatchMode", "for share() to examine a model"
+    ),
+    "assert_async": _Private("torch", "_assert_async", "to use torch.normal() in a CUDA graph"),
+    "aten_to_copy": _operation("_to_copy", "for share() to find the range of a converted index"),
+    "aten_assert_async": _operation("_assert_async", _TO_CHECK),
+    "aten_embedding_bag": _operation("_embedding_bag", _TO_CHECK),
+    "aten_embedding_bag_forward_only": _operation("_embedding_bag_forward_only", _TO_CHECK),
+    "aten_index_put_impl": _operation("_index_put_impl_", _TO_CHECK),
+    "aten_unsafe_index": _operation("_unsafe_index", _TO_CHECK),
+    "aten_unsafe_index_put": _operation("_unsafe_index_put", _TO_CHECK),
+}
+
+
+def require(name: str) -> Any:
+    """Give `_compat.name`. Call this to fail before a change that the use would leave half made."""
+    return getattr(sys.modules[__name__], name)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = _NAMES[name].look_up()
+    return value
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Give the number of times that a tensor has been changed in place."""
+    return int(getattr(tensor, require("version_attribute")))
+
+
+@functools.cache
+def _with_real_base(kind: type) -> type:
+    return type(kind.__name__, (kind, require("TorchDispatchMode")), {})
+
+
+class DispatchMode:
+    """Stands in for TorchDispatchMode as a base class, which is added when an instance is made."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        kind: type = cls
+        return object.__new__(_with_real_base(kind))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise PyTorch imports its compiler, which takes seconds.
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Any: ...
+        def __exit__(self, *error: object) -> None: ...
