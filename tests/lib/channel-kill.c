@@ -199,7 +199,8 @@ END_TEST
 /* ---- Queue: even slots put ----------------------------------------------------------------- */
 
 static struct tenshm_queue *queue;
-static _Atomic uint64_t *ledger; /* By job id: its tag plus 1, above its latest attempt. */
+/* Indexed by job id. Each word holds the job's tag plus 1, and below that its latest attempt. */
+static _Atomic uint64_t *ledger;
 
 static void enter_job(const struct tenshm_job *job, bool failed)
 {

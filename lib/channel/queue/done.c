@@ -1,7 +1,9 @@
-/* Finishing jobs, and waiting until all are finished. */
+/* Releasing a job's data, and marking the job as done. */
 #include "channel/queue/queue.h"
 
-/* The job's block, unless that has been used again. A receipt is a caller's, so it is checked. */
+/*
+ * Find the job's block, unless it has been reused. The receipt comes from the caller, so check it.
+ */
 TSM_HOT bool find_job_block(struct tenshm_queue *queue, const struct tenshm_job *job,
                             struct tsm_block_snapshot *out)
 {
@@ -52,7 +54,10 @@ static int fail_finished(struct tenshm_queue *queue)
                     tenshm_queue_name(queue));
 }
 
-/* Unless the caller is its reader, the data may be in use, and its release frees the block. */
+/*
+ * If the caller did not take the job, its taker may still be reading the data. The block is then
+ * freed when the taker releases it.
+ */
 TSM_HOT bool try_finish(struct tenshm_queue *queue, struct tsm_block_snapshot snapshot,
                         bool is_reader)
 {
@@ -102,7 +107,7 @@ static TSM_COLD int finish_any_job(struct tenshm_queue *queue)
     return 0;
 }
 
-/* A job that is not named, and that another process took: any taker's will have to do. */
+/* For a done call whose job's taker is unknown: count down any taker that has a job pending. */
 static TSM_COLD void count_down_any_taker(struct tenshm_queue *queue)
 {
     if (queue_count_down(&queue->shared->pending_of_departed))
@@ -123,8 +128,9 @@ TSM_HOT void count_down_its_taker(struct tenshm_queue *queue, const struct tensh
             : NULL;
     if (!participant || (uint16_t)LOAD(participant->generation, relaxed) != job->taker >> 16)
         queue_count_down(&queue->shared->pending_of_departed);
+    /* An earlier done call that named no job was counted against this taker. */
     else if (!queue_count_down(&participant->pending))
-        count_down_any_taker(queue); /* A call that named no job has relieved this one. */
+        count_down_any_taker(queue);
 }
 
 static int count_one_finished(struct tenshm_queue *queue, const struct tenshm_job *job)

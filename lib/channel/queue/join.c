@@ -92,8 +92,8 @@ static int poll_counting(struct tenshm_queue *queue)
 static int poll_settled(void *context)
 {
     struct tenshm_queue *queue = context;
-    int peers =
-        tsm_queue_require_peer(queue, TSM_TAKER); /* First: they may have finished it all. */
+    /* Check the takers first, since they may have finished every job before they died. */
+    int peers = tsm_queue_require_peer(queue, TSM_TAKER);
     int settled = queue->redeliver ? poll_redelivering(queue) : poll_counting(queue);
     return settled ? settled : peers;
 }

@@ -87,7 +87,7 @@ static int register_locked(struct tenshm_queue *queue, unsigned role)
         TSM_TRY(
             tsm_participants_add(&queue->participants, &queue->participant_index, &participant));
         queue->participant = (struct queue_participant *)participant;
-        STORE(queue->taken_blocks, 0, relaxed); /* Any were a parent's. */
+        STORE(queue->taken_blocks, 0, relaxed); /* Any earlier count was inherited. */
         epoch_and_roles = (uint64_t)tsm_fork_epoch << 32 | QUEUE_REGISTERED;
     }
     if (role != QUEUE_REGISTERED)
@@ -117,8 +117,8 @@ void tenshm_queue_close(struct tenshm_queue *queue)
         return;
     if (queue_has_role(queue, QUEUE_REGISTERED)) {
         tenshm_queue_leave(queue);
-        tsm_participants_remove(&queue->participants,
-                                queue->participant_index); /* Or another does, once we close. */
+        /* If this fails, another process cleans the entry once we have closed. */
+        tsm_participants_remove(&queue->participants, queue->participant_index);
     }
     tsm_channel_close(&queue->channel);
     free(queue);

@@ -174,7 +174,7 @@ static inline void queue_yield_after_race(void)
     sched_yield();
 }
 
-#define QUEUE_REGISTERED 0x80 /* Counts as a role in `seated`. */
+#define QUEUE_REGISTERED 0x80 /* Counts as a role in `epoch_and_roles`. */
 
 int tsm_queue_register(struct tenshm_queue *queue, unsigned role);
 

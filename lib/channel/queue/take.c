@@ -65,7 +65,8 @@ static TSM_COLD int take_retry(struct tenshm_queue *queue, size_t capacity,
     uint32_t made = LOAD(queue->shared->retries_made, acquire);
     int result = take_in_phase(queue, JOB_RETRY, &queue->retry_cursor, capacity, job, out);
     if (result == NONE)
-        STORE(queue->shared->retries_cleared, made, relaxed); /* A late store costs a search. */
+        /* If this overwrites a newer count, that costs only one needless search. */
+        STORE(queue->shared->retries_cleared, made, relaxed);
     return result;
 }
 
@@ -100,7 +101,10 @@ static int is_taken_by_us(void *context, struct tsm_block_snapshot snapshot)
            tsm_owner(snapshot.state) == queue->participant_index;
 }
 
-/* After a shutdown, someone must stay for the jobs whose takers may yet die. */
+/*
+ * After a shutdown, a taker keeps waiting while other takers have jobs, since those may yet die and
+ * have their jobs redelivered.
+ */
 static int poll_after_shutdown(struct tenshm_queue *queue)
 {
     int may_end = queue->redeliver ? tsm_queue_is_settled(queue) : 1;
@@ -126,7 +130,8 @@ static int poll_jobs(void *context)
 static __attribute__((noinline)) int await_jobs(struct tenshm_queue *queue,
                                                 struct tsm_time_limit *limit)
 {
-    tsm_wakeup_all(&queue->shared->bulk_room); /* Those that are awake do not keep up. */
+    /* The queue is empty, so wake the producers that sleep until many places are free. */
+    tsm_wakeup_all(&queue->shared->bulk_room);
     return tsm_wakeup_wait(&(struct tsm_waiter){.wakeup = &queue->shared->jobs,
                                                 .poll = poll_jobs,
                                                 .check_peers = tsm_queue_check_peers,
