@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import harness
 import numpy as np
 from harness import perceptron
 from harness.perceptron import Floats
@@ -24,6 +25,8 @@ from serving.callers import Call, Case, Connect, Job
 
 IDLE, SLEEPING, POLLING = range(3)
 LARGE_REQUEST_FLOATS = 1 << 18
+SUBJECTS = "Python server", "Python server, polling"
+FUNCTION_SUBJECTS = "function server", "function server, polling"
 
 Ranks = NDArray[np.intp]
 # Given the workers that wait, it gives those whose answers are now ready.
@@ -45,8 +48,17 @@ class Slots:
         self.slab = np.frombuffer(mmap.mmap(-1, 4 * floats), np.float32)
         self.flags = mmap.mmap(-1, workers)
         self.semaphores = [FORK.Semaphore(0) for _ in range(workers)]
-        self.registered = False
+        self._pinned = False
         Slots.inherited = self
+
+    def pin(self) -> None:
+        import torch
+
+        if not self._pinned:
+            torch.cuda.init()
+            address, size = self.slab.ctypes.data, self.slab.nbytes
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
+            self._pinned = True
 
     def arrays(self, case: Case) -> tuple[Floats, Floats]:
         """The inputs and the outputs, each by worker, row and column."""
@@ -58,7 +70,7 @@ class Slots:
         return inputs.reshape(shape), outputs.reshape(shape)
 
 
-def _connect(case: Case, rank: int, request: Floats) -> dict[str, Call]:
+def _connect(subjects: tuple[str, str], case: Case, rank: int, request: Floats) -> dict[str, Call]:
     slots = Slots.inherited
     inputs, outputs = slots.arrays(case)
     slot, source, output = inputs[rank].reshape(-1).data, request.reshape(-1).data, outputs[rank]
@@ -77,24 +89,52 @@ def _connect(case: Case, rank: int, request: Floats) -> dict[str, Call]:
             sched_yield()
         return output
 
-    return {"Python server": call_and_sleep, "Python server, polling": call_and_poll}
+    return dict(zip(subjects, (call_and_sleep, call_and_poll), strict=True))
 
 
-def _on_cpu(job: Job, slots: Slots) -> Compute:
-    model, case = perceptron.as_function(job.state), job.case
+def _calling(function: Callable[[Any], Any], job: Job, slots: Slots) -> Compute:
+    """Call `function` on batches, which are formed in the way that proves fastest for the job."""
+    case = job.case
     inputs, outputs = slots.arrays(case)
-    rows_in, rows_out = inputs[:, 0], outputs[:, 0]
+    gathered = np.empty_like(inputs) if job.device == "cpu" else _pinned_like(inputs)
 
-    def gather_rows(ready: Ranks) -> Ranks:
-        rows_out[ready] = model(rows_in[ready])
+    def answers_to(requests: Floats) -> Any:
+        return function(requests.reshape(-1, case.widths[0])).reshape(len(requests), case.rows, -1)
+
+    def gather(ready: Ranks) -> Ranks:
+        outputs[ready] = answers_to(inputs.take(ready, 0, gathered[: len(ready)], "clip"))
+        return ready
+
+    def span_in_place(ready: Ranks) -> Ranks:
+        """Slots between the waiting ones are computed too, and their answers dropped."""
+        first, end = int(ready[0]), int(ready[-1]) + 1
+        answers = answers_to(inputs[first:end])
+        if len(ready) == end - first:
+            outputs[first:end] = answers
+        else:
+            outputs[ready] = answers[ready - first]
         return ready
 
     def each_in_place(ready: Ranks) -> Ranks:
         for rank in ready.tolist():
-            outputs[rank] = model(inputs[rank])
+            outputs[rank] = function(inputs[rank])
         return ready
 
-    return each_in_place if case.rows > 1 or is_large(case) else gather_rows
+    def seconds_of(compute: Compute) -> float:
+        started = harness.now()
+        compute(np.arange(case.workers))
+        compute(np.arange(0, case.workers, 2))
+        return harness.now() - started
+
+    ways = gather, span_in_place, each_in_place
+    seconds = harness.medians({way: functools.partial(seconds_of, way) for way in ways}, rounds=3)
+    return min(ways, key=seconds.__getitem__)
+
+
+def _pinned_like(array: Floats) -> Any:
+    import torch
+
+    return torch.empty(array.shape, pin_memory=True).numpy()
 
 
 class _Graph:
@@ -126,10 +166,6 @@ def _on_gpu(job: Job, slots: Slots) -> Compute:
 
     gc.collect()  # An earlier case's graph must not be destroyed in the middle of a capture.
     model = perceptron.as_module(job.state, job.device)
-    if not slots.registered:
-        address, size = slots.slab.ctypes.data, slots.slab.nbytes
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
-        slots.registered = True
     inputs, outputs = slots.arrays(job.case)
     if is_large(job.case):
         return _overlapping([_Graph(model, *pair) for pair in zip(inputs, outputs, strict=True)])
@@ -184,15 +220,30 @@ def _give_up(failure: threading.ExceptHookArgs) -> None:
 
 
 @contextlib.contextmanager
-def serve(job: Job) -> Iterator[Connect]:
-    slots = Slots.inherited
-    compute = (_on_cpu if job.device == "cpu" else _on_gpu)(job, slots)
+def _serving(job: Job, compute: Compute, subjects: tuple[str, str]) -> Iterator[Connect]:
     stopping: list[bool] = []
     threading.excepthook = _give_up
-    thread = threading.Thread(target=_loop, args=(slots, job.case.workers, compute, stopping))
+    arguments = Slots.inherited, job.case.workers, compute, stopping
+    thread = threading.Thread(target=_loop, args=arguments)
     thread.start()
     try:
-        yield functools.partial(_connect, job.case)
+        yield functools.partial(_connect, subjects, job.case)
     finally:
         stopping.append(True)
         thread.join()
+
+
+def serve(job: Job) -> contextlib.AbstractContextManager[Connect]:
+    """The fastest server for the model: CUDA graphs, or NumPy on the CPU."""
+    slots = Slots.inherited
+    if job.device == "cpu":
+        return _serving(job, _calling(job.function(), job, slots), SUBJECTS)
+    slots.pin()
+    return _serving(job, _on_gpu(job, slots), SUBJECTS)
+
+
+def serve_function(job: Job) -> contextlib.AbstractContextManager[Connect]:
+    """On a GPU, a server that knows only the function which tenshm.serve() is given."""
+    slots, function = Slots.inherited, job.function()
+    slots.pin()
+    return _serving(job, _calling(function, job, slots), FUNCTION_SUBJECTS)

@@ -51,6 +51,17 @@ class Job:
     def outputs(self) -> Any:
         return perceptron.as_function(self.state)(self.inputs.astype(np.float64))
 
+    def through_torch(self) -> Callable[[Any], Any]:
+        """The model as a function of NumPy arrays."""
+        import torch
+
+        model, device = perceptron.as_module(self.state, self.device), torch.device(self.device)
+        return lambda x: model(torch.from_numpy(x).to(device)).cpu().numpy()
+
+    def function(self) -> Callable[[Any], Any]:
+        """The function that a user would serve: NumPy's, or PyTorch's where there is a GPU."""
+        return perceptron.as_function(self.state) if self.device == "cpu" else self.through_torch()
+
 
 # A call sends a worker's request, and gives the answer.
 Call = Callable[[], Any]

@@ -50,17 +50,8 @@ def dense_server(job: Job) -> Iterator[Connect]:
 
 @contextlib.contextmanager
 def function(job: Job) -> Iterator[Connect]:
-    compute = perceptron.as_function(job.state) if job.device == "cpu" else through_torch(job)
-    with tenshm.serve(NAME, compute, example=job.inputs[0]):
+    with tenshm.serve(NAME, job.function(), example=job.inputs[0]):
         yield partial(_connect, "tenshm, function", Client)
-
-
-def through_torch(job: Job) -> Callable[[Any], Any]:
-    """The model as a function of NumPy arrays."""
-    import torch
-
-    model, device = perceptron.as_module(job.state, job.device), torch.device(job.device)
-    return lambda x: model(torch.from_numpy(x).to(device)).cpu().numpy()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Serving other numbers of workers, rows and networks through each interface, beside a peer."""
 
-import argparse
+import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from functools import partial
 import harness
 from harness.benchmark import Benchmark, figures_of
 
-from serving import batching_server, ours
+from serving import batching_server, ours, selection
 from serving.callers import Callers, Case, Form, Job, summarise, time_calls
 
 CPU_CASES = (
@@ -31,16 +31,29 @@ GPU_CASES = (
     Case(15, 1024, (1000, 2000, 2000, 10)),
     Case(1000, 1, (1000, 1000)),
 )
-FORMS = ours.dense_server, ours.function, ours.shared_module, batching_server.serve
+FORMS: dict[Form, tuple[str, ...]] = {
+    ours.dense_server: ("tenshm, Client",),
+    ours.function: ("tenshm, function",),
+    ours.shared_module: ("tenshm.torch",),
+    batching_server.serve: batching_server.SUBJECTS,
+    batching_server.serve_function: batching_server.FUNCTION_SUBJECTS,
+}
+C, C_BY_RANGE, COMMAND = "tenshm, C", "tenshm, C by range", "tenshm eval"
+NO_SERVER = "PyTorch, no server"
+LIMITS = COPIES, PRODUCTS = "limit: copies", "limit: products"
+SUBJECTS = C, C_BY_RANGE, COMMAND, *itertools.chain(*FORMS.values()), NO_SERVER, *LIMITS
 MEASURES = "throughput", "round trip p50", "round trip p99"
 LIMIT_SECONDS = 30
 
 
 class Trial:
-    """Every subject on one case."""
+    """The chosen subjects on one case."""
 
-    def __init__(self, benchmark: Benchmark, callers: Callers, case: Case) -> None:
+    def __init__(
+        self, benchmark: Benchmark, callers: Callers, case: Case, subjects: set[str]
+    ) -> None:
         self._benchmark, self._callers, self._case = benchmark, callers, case
+        self._subjects = subjects
         self._job = Job(case, benchmark.device)
         self._seconds: float = benchmark.options.seconds or (0.3 if benchmark.on_gpu else 0.8)
         self._add = partial(benchmark.add, str(case))
@@ -60,58 +73,68 @@ class Trial:
 
     def _time_command(self) -> None:
         rate = ours.eval_rate(self._job, max(self._rates_in_c.values(), default=0) * self._seconds)
-        self._add("tenshm eval", "throughput", rate, "rows/s")
+        self._add(COMMAND, "throughput", rate, "rows/s")
 
     def _time_form(self, form: Form) -> None:
         with self._callers.calling(form, self._job) as subjects:
-            timings = {x: self._callers.time(self._job, x, self._seconds) for x in subjects}
+            chosen = [subject for subject in subjects if subject in self._subjects]
+            timings = {x: self._callers.time(self._job, x, self._seconds) for x in chosen}
         for subject, timing in timings.items():
             for figure in summarise(self._job, timing, self._seconds):
                 self._add(subject, *figure)
 
     def _time_without_server(self) -> None:
         """A lone worker needs no server, so time the model in its own process too."""
-        call = partial(ours.through_torch(self._job), self._case.request(0))
+        call = partial(self._job.through_torch(), self._case.request(0))
         timing = time_calls(call, harness.now(), self._seconds)
         for figure in summarise(self._job, [timing], self._seconds):
-            self._add("PyTorch, no server", *figure)
+            self._add(NO_SERVER, *figure)
 
     def _time_hardware_limits(self) -> None:
         from serving import hardware_limits  # It imports torch.
 
-        limits = {"limit: copies": hardware_limits.copies_alone(self._case.widths)}
+        limits = {COPIES: hardware_limits.copies_alone(self._case.widths)}
         if self._case.rows > 1:  # The speed of large products is no limit on single rows.
-            limits["limit: products"] = hardware_limits.products_alone(self._case.widths)
+            limits[PRODUCTS] = hardware_limits.products_alone(self._case.widths)
         for subject, rate in limits.items():
             self._add(subject, "throughput", rate, "rows/s")
         for subject, rate in self._rates_in_c.items():
             self._add(subject, "share of the limit", 100 * rate / min(limits.values()), "%")
 
     def run(self) -> None:
-        steps: list[Callable[[], None]] = [self._time_c]
-        if batching_server.is_large(self._case):
-            steps += [partial(self._time_c, "--by-range")]
-            steps += [self._time_hardware_limits] * self._benchmark.on_gpu
-        steps += [self._time_command, *(partial(self._time_form, form) for form in FORMS)]
-        steps += [self._time_without_server] * (self._case.workers == 1)
-        for step in steps:
-            with self._benchmark.part(self._case):
-                step()
+        case, on_gpu, large = (
+            self._case,
+            self._benchmark.on_gpu,
+            batching_server.is_large(self._case),
+        )
+        steps: list[tuple[tuple[str, ...], bool, Callable[[], None]]] = [
+            ((C, COMMAND), True, self._time_c),  # C's rate sets the size of the command's input.
+            ((C_BY_RANGE,), large, partial(self._time_c, "--by-range")),
+            (LIMITS, large and on_gpu, self._time_hardware_limits),
+            ((COMMAND,), True, self._time_command),
+        ]
+        for form, subjects in FORMS.items():
+            # On the CPU, the Python server itself calls the function.
+            suits = on_gpu or form is not batching_server.serve_function
+            steps.append((subjects, suits, partial(self._time_form, form)))
+        steps.append(((NO_SERVER,), case.workers == 1, self._time_without_server))
+        for subjects, suits, step in steps:
+            if suits and self._subjects.intersection(subjects):
+                with self._benchmark.part(case):
+                    step()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = selection.Parser(__doc__)
     parser.add_argument("--seconds", type=float, help="how long each subject runs")
-    parser.add_argument("--only", default="", help="run the cases whose names contain this")
     benchmark = Benchmark("serving", parser)
-    cases = GPU_CASES if benchmark.on_gpu else CPU_CASES
-    if not (chosen := [case for case in cases if benchmark.options.only in str(case)]):
-        parser.error(f"the cases are: {', '.join(map(str, cases))}")
+    chosen = parser.choose(benchmark.options.only, GPU_CASES if benchmark.on_gpu else CPU_CASES)
+    subjects = set(parser.choose(benchmark.options.subjects, SUBJECTS))
 
     batching_server.Slots(chosen)
     callers = Callers(max(case.workers for case in chosen))
     for case in chosen:
-        Trial(benchmark, callers, case).run()
+        Trial(benchmark, callers, case, subjects).run()
     callers.close()
     return benchmark.failed
 

@@ -1,0 +1,1 @@
+"""Real architectures, with random weights, behind tenshm.torch and behind other servers."""

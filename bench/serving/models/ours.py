@@ -1,0 +1,63 @@
+"""tenshm.torch.share() with its default settings."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tenshm
+import tenshm.torch
+from serving.models.cases import Case
+from serving.models.connect_four import Games
+from serving.models.crowd import Crowd, Figures, Loop, Run, in_turns
+
+NAME = "model"
+CALLS_IN_FLIGHT = 2
+
+
+def _send_rows(case: Case, rank: int, model: Any) -> Loop:
+    requests = case.requests(rank)
+    return in_turns(requests, [partial(model, *request) for request in requests])
+
+
+def search(case: Case, rank: int, model: Any) -> Loop:
+    games = Games(case.rows, rank)
+    while True:
+        request = games.request()
+        answer = model(*request)
+        games.learn(*answer)
+        yield request, answer
+
+
+def _search_with_submit(case: Case, rank: int, model: Any) -> Loop:
+    """Search in one group of games while the network has the other's request."""
+    groups = [Games(case.rows, CALLS_IN_FLIGHT * rank + x) for x in range(CALLS_IN_FLIGHT)]
+    requests = [games.request() for games in groups]
+    calls = [model.submit(*request) for request in requests]
+    for turn, games in itertools.cycle(enumerate(groups)):
+        request, answer = requests[turn], calls[turn].result()
+        games.learn(*answer)
+        requests[turn] = games.request()
+        calls[turn] = model.submit(*requests[turn])
+        yield request, answer
+
+
+def _measure(run: Run, loop: Callable[[Case, int, Any], Loop]) -> Figures:
+    case, stats = run.case, []
+    crowd = Crowd(run, lambda rank, _: loop(case, rank, tenshm.SharedModel.open(NAME)))
+    example = case.requests(0)[0]
+    shared = tenshm.torch.share(case.build(run.device), example, name=NAME)
+    with shared, contextlib.closing(crowd):
+        figures = crowd.measure(at_each_end=lambda: stats.append(shared.stats()))
+    crowd.check()
+    rows, batches = (stats[1][key] - stats[0][key] for key in ("rows", "batches"))
+    return [*figures, ("mean batch", rows / max(batches, 1), "rows")]
+
+
+def blocking(run: Run) -> Figures:
+    return _measure(run, search if run.case.searches else _send_rows)
+
+
+def with_submit(run: Run) -> Figures:
+    return _measure(run, _search_with_submit)
