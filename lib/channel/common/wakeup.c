@@ -1,7 +1,5 @@
 #include "channel/common/wakeup.h"
 
-#include <sched.h>
-
 #include "core/error.h"
 #include "core/util.h"
 
@@ -73,12 +71,10 @@ static void adapt_spin_ns(const struct tsm_waiter *waiter, int64_t started, int 
 static int yield_until(const struct tsm_waiter *waiter, int64_t started, int64_t deadline)
 {
     int64_t copying = (int64_t)tsm_min(waiter->bytes_in_flight / 2, LONGEST_COPY); /* At 2 GB/s. */
-    int64_t until = started + spin_ns_of(waiter) + copying, now;
-    int result;
-    do {
-        sched_yield();
+    int64_t until = started + spin_ns_of(waiter) + copying, now = started;
+    int result = 0;
+    while (!result && now < until && now < deadline && tsm_yield(&now, TSM_QUICK_YIELD))
         result = waiter->poll(waiter->context);
-    } while (!result && (now = tsm_now()) < until && now < deadline);
     return result;
 }
 

@@ -171,7 +171,7 @@ TSM_HOT int queue_find_first(struct tenshm_queue *queue, struct queue_end *head,
  */
 static inline void queue_yield_after_race(void)
 {
-    sched_yield();
+    tsm_yield(&(int64_t){tsm_now()}, TSM_QUICK_YIELD);
 }
 
 #define QUEUE_REGISTERED 0x80 /* Counts as a role in `epoch_and_roles`. */

@@ -18,11 +18,6 @@ static struct timespec to_timespec(int64_t time)
     return (struct timespec){.tv_sec = time / TSM_SECOND, .tv_nsec = time % TSM_SECOND};
 }
 
-static int64_t earlier(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
 int64_t tsm_now(void)
 {
     struct timespec now;
@@ -49,6 +44,33 @@ double tsm_timeout(int64_t deadline)
 int64_t tsm_next_tick(int64_t now)
 {
     return (now / TSM_TICK_PERIOD + 1) * TSM_TICK_PERIOD;
+}
+
+/*
+ * A yield is far cheaper than a sleep and a wake, as long as the core comes straight back. Beside a
+ * busy process it gives a whole time slice away, and no wake can cut that short. Under a cgroup's
+ * CPU quota it uses the quota up, and the whole group is then stopped. Both look like a slow yield.
+ *
+ * So each thread earns credit for its time in quick yields, which carries it over a rare slow one.
+ * When slow yields have used the credit up, it stops yielding for many times as long as the last
+ * one took. Trying again then costs a few percent at most.
+ */
+bool tsm_yield(int64_t *now, int64_t tolerated)
+{
+    const int64_t max_credit = 10 * TSM_MILLISECOND, pause_per_loss = 32;
+    static _Thread_local int64_t credit, paused_until;
+    int64_t started = *now;
+    if (started < paused_until)
+        return false;
+    sched_yield();
+    *now = tsm_now();
+    int64_t took = *now - started;
+    credit = tsm_earlier(credit + (took <= tolerated ? took : -took), max_credit);
+    if (credit < 0) {
+        credit = 0;
+        paused_until = *now + tsm_earlier(pause_per_loss * took, TSM_SECOND);
+    }
+    return true;
 }
 
 void tsm_signals_block(struct tsm_blocked_signals *signals)
@@ -136,9 +158,9 @@ int tsm_await(const struct tsm_wait *wait)
             return -ETIMEDOUT;
         if (now >= tick)
             return TSM_TICK;
-        if (now < sleep_from)
-            sched_yield();
-        else if (sleep_once(wait, earlier(tick, wait->deadline)) < 0)
+        if (now < sleep_from && tsm_yield(&now, TSM_QUICK_YIELD))
+            continue;
+        if (sleep_once(wait, tsm_earlier(tick, wait->deadline)) < 0)
             return -EINTR;
         now = tsm_now();
     }
@@ -152,6 +174,6 @@ int tsm_back_off(int64_t started, int64_t deadline)
         return -ETIMEDOUT;
     int64_t pause = 100 * TSM_MICROSECOND + (now - started) / 16;
     struct timespec until =
-        to_timespec(earlier(earlier(now + pause, tsm_next_tick(now)), deadline));
+        to_timespec(tsm_earlier(tsm_earlier(now + pause, tsm_next_tick(now)), deadline));
     return clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR ? -EINTR : 0;
 }

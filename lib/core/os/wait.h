@@ -12,6 +12,11 @@
 #define TSM_NEVER INT64_MAX
 #define TSM_TICK_PERIOD (500 * TSM_MILLISECOND)
 
+static inline int64_t tsm_earlier(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
 /* CLOCK_MONOTONIC, in nanoseconds. */
 int64_t tsm_now(void);
 
@@ -27,6 +32,17 @@ double tsm_timeout(int64_t deadline);
  * as much.
  */
 int64_t tsm_next_tick(int64_t now);
+
+/*
+ * Yield the core once, and update `*now`, which holds the time. Returns false, having done nothing,
+ * if yielding has lately lost this thread more time than it saved. The caller should then sleep.
+ * A yield counts as lost if it takes longer than `tolerated`, which is TSM_QUICK_YIELD unless many
+ * peers are known to share the cores.
+ */
+bool tsm_yield(int64_t *now, int64_t tolerated);
+
+/* This is less than the time slice that Linux gives to a busy process. */
+#define TSM_QUICK_YIELD TSM_MILLISECOND
 
 /*
  * Something to sleep on, in shared memory. A zeroed one is ready for use. The low bit says that
