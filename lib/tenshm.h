@@ -1161,15 +1161,20 @@ int tenshm_dict_stats(struct tenshm_dict *dict, struct tenshm_dict_stats *out);
 /* ---- 12. Clients ----------------------------------------------------------------------------- */
 
 /**
- * A connection to a server, which needs no CUDA. It carries one call at a time, so give each thread
- * its own. After -EOWNERDEAD, the next call looks for a new server of the same name.
+ * A connection to a server, which needs no CUDA. Any number of threads may submit calls through it,
+ * and each may have many in flight. The functions under "One call at a time" serve one thread.
+ *
+ * A client follows its server's name. When the server is replaced, closed or killed, the calls that
+ * it has not begun move to the *successor*: a live server of that name with the same interface. A
+ * call that had begun when the server was killed moves only as often as the server's `retries`
+ * allow. A call that cannot move fails with -EOWNERDEAD, and the next looks for a server again.
  */
 struct tenshm_client;
 
-/** The most clients of one server at once, counted from their first request. */
-#define TENSHM_MAX_CLIENTS 4096
+/** The most calls in flight to one server. An idle client counts as one. */
+#define TENSHM_MAX_CLIENTS 16384
 
-/** The most bytes in a server's description. */
+/** The most bytes in a server's description, and in its interface. */
 #define TENSHM_MAX_DESCRIPTION 8191
 
 /** Limits on a request and on an answer: arrays, axes of each, and bytes in an array's name. */
@@ -1177,39 +1182,110 @@ struct tenshm_client;
 #define TENSHM_MAX_CALL_DIMS 8
 #define TENSHM_MAX_CALL_NAME 63
 
-/** Points into the client's shared buffer, and is valid until the client's next request. */
+/** Points into shared memory, and is valid until its call is closed or the client's next send. */
 struct tenshm_answer {
     const struct tenshm_array *arrays; /**< Each has as many rows as the request had. */
     size_t count;
-    uint64_t version; /**< The weights that computed all of it; 0 if the server has none. */
-    uint64_t reserved[4];
+    uint64_t version;   /**< The weights that computed all of it; 0 if the server has none. */
+    uint64_t server_id; /**< The server that computed it. */
+    uint64_t reserved[3];
 };
 
 /** Connect, waiting up to `timeout` for the server to appear. */
 int tenshm_client_open(const char *name, double timeout, struct tenshm_client **out);
 
-/** Disconnect, without waiting. The server drops a request that is outstanding. */
+/**
+ * Disconnect, without waiting. The server drops a request that was sent and not received. Calls
+ * that were submitted go on, and the connection ends when the last of them is closed.
+ */
 void tenshm_client_close(struct tenshm_client *client);
 
-/** The server's description, or "". Valid until the client's next request. */
+/** The server's description, or "". Valid until any thread next uses the client or its calls. */
 const char *tenshm_client_description(const struct tenshm_client *client);
+
+/** Copy the server's description, and give that server's id. For a client that threads share. */
+uint64_t tenshm_client_describe(struct tenshm_client *client, char out[TENSHM_MAX_DESCRIPTION + 1]);
 
 /** The id of the server that the client is connected to. */
 uint64_t tenshm_client_server_id(const struct tenshm_client *client);
 
+/* -- Calls in flight -- */
+
+/**
+ * A request, and in time its answer. Any threads may use one at once. It stays with the process
+ * that submitted it: in a forked child it is done, and its result is -EINVAL.
+ */
+struct tenshm_call;
+
 /**
  * Send a copy of `inputs`: host arrays of any size, whose first axis is the rows. A NULL name is
- * "". It waits up to `timeout` if the server must resize the client's buffer, or has yet to answer
- * an earlier request, whose answer is then dropped.
- * @return 0, -ETIMEDOUT, -EINTR, -EOWNERDEAD, -ENOSPC, or -EUSERS beyond TENSHM_MAX_CLIENTS.
+ * "". This never waits for the server, and starts no thread.
+ * @param out Receives the call. End it with tenshm_call_close().
+ * @return 0, -EOWNERDEAD, -ENOSPC, -EUSERS beyond TENSHM_MAX_CLIENTS, or
+ *         -EAGAIN if the server's `max_waiting` calls are waiting;
+ *         -ESTALE, once, when the client has moved to a server with another interface.
+ */
+int tenshm_client_submit(struct tenshm_client *client, const struct tenshm_array *inputs,
+                         size_t count, struct tenshm_call **out);
+
+/**
+ * As tenshm_client_submit(), for rows of the named arrays, which the server reads in place. It
+ * opens the dataset by its name, so keep that until the call is done.
+ */
+int tenshm_client_submit_range(struct tenshm_client *client, const struct tenshm_dataset *dataset,
+                               const char *const *arrays, size_t count, uint64_t first_row,
+                               uint64_t rows, struct tenshm_call **out);
+
+/**
+ * Wait for the call, and give its answer, as often as you like. A timeout does not cancel it.
+ * @return 0, -ETIMEDOUT, -EINTR, -ECANCELED, -EOWNERDEAD, or the engine's error for this request.
+ *         Since an engine may fail with any code, tenshm_call_done() tells its errors from a
+ * wait's.
+ */
+int tenshm_call_result(struct tenshm_call *call, double timeout, struct tenshm_answer *out);
+
+/**
+ * What the engine attached with tenshm_batch_explain() to a failure that tenshm_call_result() has
+ * given. It is empty otherwise, and valid until the call is closed.
+ */
+struct tenshm_bytes tenshm_call_details(struct tenshm_call *call);
+
+/** Whether the call has been answered, has failed or was cancelled. Never waits. */
+bool tenshm_call_done(struct tenshm_call *call);
+
+/** Cancel the call unless the server has begun it. True means that it is never computed. */
+bool tenshm_call_cancel(struct tenshm_call *call);
+
+/** Cancel the call if that is possible, and free it and its answer. Never waits. */
+void tenshm_call_close(struct tenshm_call *call);
+
+/**
+ * Wait until one of `calls`, which may belong to any clients, is done.
+ * @param index Receives the place in `calls` of the first that is done.
+ * @return 0, -ETIMEDOUT or -EINTR.
+ */
+int tenshm_call_wait_any(struct tenshm_call *const *calls, size_t count, double timeout,
+                         size_t *index);
+
+/**
+ * For poll() and event loops: add 1 to the eventfd `fd` once the call is done, which may be at
+ * once. Many calls may share a descriptor, and it must stay open until each is done or closed. The
+ * client runs one thread for this, however many calls it has.
+ * @param fd Replaces the call's earlier one, and -1 just removes that.
+ */
+int tenshm_call_notify(struct tenshm_call *call, int fd);
+
+/* -- One call at a time -- */
+
+/**
+ * As tenshm_client_submit(), but the client keeps the call. It waits up to `timeout` if the server
+ * has yet to answer an earlier request that was sent, whose answer is then dropped.
+ * @return 0, -ETIMEDOUT, -EINTR, -EOWNERDEAD, -ENOSPC, -EAGAIN or -EUSERS.
  */
 int tenshm_client_send(struct tenshm_client *client, const struct tenshm_array *inputs,
                        size_t count, double timeout);
 
-/**
- * As tenshm_client_send(), for rows of the named arrays, which the server reads in place. It opens
- * the dataset by its name, so keep that until the answer comes.
- */
+/** The same, for tenshm_client_submit_range(). */
 int tenshm_client_send_range(struct tenshm_client *client, const struct tenshm_dataset *dataset,
                              const char *const *arrays, size_t count, uint64_t first_row,
                              uint64_t rows, double timeout);
@@ -1220,16 +1296,20 @@ int tenshm_client_send_range(struct tenshm_client *client, const struct tenshm_d
  */
 int tenshm_client_receive(struct tenshm_client *client, double timeout, struct tenshm_answer *out);
 
-/** Do tenshm_client_send(), then tenshm_client_receive(), within one timeout. */
+/**
+ * Do tenshm_client_send(), then tenshm_client_receive(), within one timeout. If that passes before
+ * the server has begun the request, it is not computed, unless tenshm_client_receive() asks again.
+ */
 int tenshm_client_call(struct tenshm_client *client, const struct tenshm_array *inputs,
                        size_t count, double timeout, struct tenshm_answer *out);
 
 /* ---- 13. Servers ----------------------------------------------------------------------------- */
 
 /**
- * Runs an engine for any number of clients. Whatever arrives during one batch is the next batch.
- * A request that is sent after a publish returns is answered by that version or a later one.
- * One thread runs a server, and any may stop it. It may have the same name as its weights.
+ * Runs an engine for any number of clients, and finds by itself which batches suit them; see
+ * docs/serving.md. A request that is sent after a publish returns is answered by that version or a
+ * later one. One thread runs a server, and any may stop it. It may have the same name as its
+ * weights. When a server with the same interface takes that name, this one stops by itself.
  */
 struct tenshm_server;
 struct tenshm_engine;
@@ -1240,7 +1320,18 @@ struct tenshm_server_options {
     bool keep_version; /**< Never refresh the weights. */
     /** Any text for clients to read, such as what a request looks like. May be NULL. */
     const char *description;
-    uint64_t reserved[16];
+    /** Clients move only between servers for which this text is equal. NULL is the description. */
+    const char *interface;
+    /** Refuse a call while this many wait for the server to begin them. 0 is no limit. */
+    uint64_t max_waiting;
+    /** How often a successor may repeat a call that was running when this server was killed. */
+    unsigned retries;
+    /**
+     * Answers depend on earlier calls. Calls then begin in the order in which they were sent, and
+     * none moves to a successor. A client that moves fails one call with -EOWNERDEAD.
+     */
+    bool stateful;
+    uint64_t reserved[13];
 };
 
 /** Create a server that takes over `engine`, even on failure. Requests wait until it is run. */
@@ -1248,8 +1339,8 @@ int tenshm_server_create(const char *name, const struct tenshm_engine *engine,
                          const struct tenshm_server_options *options, struct tenshm_server **out);
 
 /**
- * Stop the server's own thread, if it has one, wait for it, and destroy the engine. Clients then
- * get -EOWNERDEAD. tenshm_server_run() must have returned. A forked child only drops its copy.
+ * Stop the server's own thread, if it has one, wait for it, and destroy the engine.
+ * tenshm_server_run() must have returned. A forked child only drops its copy.
  * @return 0, or the error that ended the thread.
  */
 int tenshm_server_close(struct tenshm_server *server);
@@ -1259,7 +1350,7 @@ const char *tenshm_server_name(const struct tenshm_server *server);
 uint64_t tenshm_server_id(const struct tenshm_server *server);
 
 /**
- * Serve on this thread until tenshm_server_stop(). Signals do not end it.
+ * Serve on this thread until tenshm_server_stop(), or until replaced. Signals do not end it.
  * @return 0 once stopped, or the error that broke the engine; clients then get -EOWNERDEAD.
  */
 int tenshm_server_run(struct tenshm_server *server);
@@ -1267,8 +1358,17 @@ int tenshm_server_run(struct tenshm_server *server);
 /** Serve on a new thread, which blocks all signals. Call it once at most. */
 int tenshm_server_start(struct tenshm_server *server);
 
-/** Make the server stop after its running batches. Safe in a signal handler and on any thread. */
+/**
+ * Make the server take no new calls, and stop once it has answered those that it has. Safe in a
+ * signal handler and on any thread.
+ */
 void tenshm_server_stop(struct tenshm_server *server);
+
+/**
+ * Wait, on any thread, until the server has stopped serving, for whatever reason.
+ * @return 0, -ETIMEDOUT or -EINTR.
+ */
+int tenshm_server_wait(struct tenshm_server *server, double timeout);
 
 /** What tenshm_server_stats() reads. */
 struct tenshm_server_stats {
@@ -1277,7 +1377,17 @@ struct tenshm_server_stats {
     uint64_t clients;
     int pid; /**< In the server's own PID namespace. */
     bool alive;
-    uint64_t reserved[16];
+
+    uint64_t waiting;   /**< Calls that the server has not begun. */
+    double oldest_wait; /**< The seconds for which the oldest of those has waited. */
+    /* These count from its creation too. */
+    uint64_t timeouts;  /**< Calls that were given up after a wait for them had timed out. */
+    uint64_t cancelled; /**< Calls that were given up otherwise. */
+    uint64_t refused;   /**< Calls past `max_waiting`. */
+    uint64_t slow_rows; /**< Rows that were tried again alone, or that the engine calls slow. */
+    double seconds, busy_seconds; /**< Its age, and for how much of that a batch was running. */
+
+    uint64_t reserved[8];
 };
 
 /** Read a server's counters, from any process, at no cost to it. */
@@ -1327,7 +1437,13 @@ struct tenshm_engine {
     uint64_t max_rows; /**< Larger requests are cut into several batches. 0 is no limit. */
     bool unbatched;    /**< Never join requests: for a model whose rows affect each other. */
 
-    uint64_t reserved[16];
+    /**
+     * 1 joins requests whatever their arrays are. The engine then reads each with
+     * tenshm_batch_piece_inputs(), and answers it with tenshm_batch_answer_piece().
+     */
+    uint64_t any_shape;
+
+    uint64_t reserved[15];
 };
 
 /* -- Inside an engine -- */
@@ -1359,6 +1475,26 @@ const struct tenshm_piece *tenshm_batch_pieces(const struct tenshm_batch *batch,
 
 /** A number below the engine's depth, which differs between batches that run at once. */
 unsigned tenshm_batch_lane(const struct tenshm_batch *batch);
+
+/** Give the inputs of piece `index`, with their data, until the next call on the batch. */
+const struct tenshm_array *tenshm_batch_piece_inputs(struct tenshm_batch *batch, size_t index,
+                                                     size_t *count);
+
+/**
+ * As tenshm_batch_answer(), for piece `index` alone. Its outputs have that piece's rows, and may
+ * differ in all else from those of other requests. Every piece needs an answer.
+ */
+int tenshm_batch_answer_piece(struct tenshm_batch *batch, size_t index,
+                              const struct tenshm_array *outputs, size_t count);
+
+/**
+ * Attach a copy of some bytes, such as an exception, to the error that start() is about to return.
+ * The caller gets them from tenshm_call_details(). If there is no room, it gets only the message.
+ */
+void tenshm_batch_explain(struct tenshm_batch *batch, const void *details, size_t size);
+
+/** Count the batch's rows as `slow_rows`, because the engine had no fast way to compute them. */
+void tenshm_batch_count_slow(struct tenshm_batch *batch);
 
 /* -- The dense engine -- */
 
@@ -1445,8 +1581,9 @@ struct tenshm_graph_options {
 
 /**
  * Make an engine that runs each batch on the smallest graph that has its names, dtypes and row
- * shapes, and room for its rows. A lone input may have any name. The descriptions are copied; the
- * graphs and their memory must outlive the server. Other threads may capture graphs while it runs.
+ * shapes, and room for its rows. Inputs may come in any order, and a lone one may have any name.
+ * The descriptions are copied; the graphs and their memory must outlive the server. Other threads
+ * may capture graphs while it runs.
  * @param out As for tenshm_dense_engine(). Its `max_rows` is the rows of the largest graph.
  */
 int tenshm_graph_engine(const struct tenshm_graph_options *options, struct tenshm_engine *out);

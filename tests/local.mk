@@ -4,7 +4,8 @@ suites = \
 	tests/lib/segment tests/lib/kinds tests/lib/dataset tests/lib/weights tests/lib/files \
 	tests/lib/ring tests/lib/ring-deaths tests/lib/queue tests/lib/queue-deaths tests/lib/dict \
 	tests/lib/dict-threads tests/lib/channel-model tests/lib/channel-kill tests/lib/channel-memory \
-	tests/lib/server tests/lib/dense tests/lib/graph tests/lib/pool tests/lib/abi \
+	tests/lib/server tests/lib/calls tests/lib/succession \
+	tests/lib/dense tests/lib/graph tests/lib/pool tests/lib/abi \
 	tests/command/command tests/command/workers tests/command/tail tests/command/mem \
 	tests/command/top tests/command/doctor tests/command/run \
 	tests/system/kill-steps tests/system/shortages tests/system/memory-limit tests/system/users \
@@ -48,6 +49,7 @@ tests_libsupport_la_SOURCES = \
 	tests/support/container.c \
 	tests/support/echo-server.c \
 	tests/support/fixtures.c \
+	tests/support/gated-server.c \
 	tests/support/json-reports.c \
 	tests/support/scenarios.c \
 	tests/support/suite.c \
@@ -86,7 +88,8 @@ check-python: all
 endif
 
 # `./dev sanitize` runs these suites under ThreadSanitizer.
-threaded_suites = tests/lib/ring tests/lib/ring-deaths tests/lib/queue tests/lib/dict-threads
+threaded_suites = tests/lib/ring tests/lib/ring-deaths tests/lib/queue tests/lib/dict-threads \
+	tests/lib/calls
 check-threads: $(threaded_suites) $(helper_PROGRAMS)
 	@$(MAKE) $(AM_MAKEFLAGS) all-local pkglib_LTLIBRARIES=
 	@for suite in $(threaded_suites); do TENSHM_TESTS=thread $$suite || exit; done

@@ -77,7 +77,7 @@ static inline int tsm_batch_stream_started(struct tsm_batch_stream *stream, int 
  */
 static inline int tsm_batch_stream_poll(struct tsm_batch_stream *stream)
 {
-    enum { POLLS_PER_QUERY = 4096 };
+    enum { POLLS_PER_QUERY = 1024 };
     /* Pairs with the fences in signal_completion(); the answers are then in host memory. */
     if (atomic_load_explicit(stream->flag, memory_order_acquire) == stream->serial)
         return 1;

@@ -1,8 +1,10 @@
 #include "serve/wire.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "core/error.h"
 #include "core/reserved.h"
@@ -36,9 +38,61 @@ void tsm_server_detach(struct tsm_segment *segment, struct tsm_server_shared **s
     tsm_segment_close(segment);
 }
 
-bool tsm_server_is_alive(const struct tsm_segment *segment, const struct tsm_server_shared *shared)
+bool tsm_server_is_serving(const struct tsm_segment *segment,
+                           const struct tsm_server_shared *shared)
 {
-    return !atomic_load(&shared->closed) && tsm_member_is_alive(segment, shared->member_id);
+    return atomic_load(&shared->phase) == TSM_SERVING &&
+           tsm_member_is_alive(segment, shared->member_id);
+}
+
+bool tsm_server_has_name(const struct tsm_segment *segment)
+{
+    struct stat status;
+    return fstat(segment->fd, &status) == 0 && status.st_nlink > 0;
+}
+
+const char *tsm_server_fate(const struct tsm_server_shared *shared)
+{
+    uint32_t phase = atomic_load(&shared->phase);
+    return phase == TSM_DRAINING || phase == TSM_CLOSED ? "has stopped serving" : "has died";
+}
+
+bool tsm_same_interface(const struct tsm_server_shared *a, const struct tsm_server_shared *b)
+{
+    return strncmp(a->interface, b->interface, sizeof(a->interface)) == 0;
+}
+
+bool tsm_wake_slots(struct tsm_server_shared *shared, uint32_t word, uint32_t bits)
+{
+    _Atomic uint32_t *sleepers = &shared->sleepers[word];
+    uint32_t asleep = bits & atomic_load_explicit(sleepers, memory_order_relaxed);
+    if (!asleep)
+        return false;
+    /* A sleeper whose bit this clears read the futex before it set the bit. So the addition stops
+     * it, even if it has not reached the kernel yet and another thread sets the bit again. */
+    atomic_fetch_and(sleepers, ~asleep);
+    atomic_fetch_add(&shared->wakes[word], 1);
+    tsm_futex_wake(&shared->wakes[word], INT_MAX, asleep);
+    return true;
+}
+
+struct tsm_sleep tsm_sleep_prepare(struct tsm_server_shared *shared, uint32_t slot)
+{
+    uint32_t word = slot / TSM_SLOTS_PER_WORD;
+    struct tsm_sleep sleep = {&shared->wakes[word], atomic_load(&shared->wakes[word]),
+                              tsm_client_slot_bit(slot)};
+    atomic_fetch_or(&shared->sleepers[word], sleep.bit);
+    atomic_thread_fence(memory_order_seq_cst);
+    return sleep;
+}
+
+void tsm_server_end(struct tsm_server_shared *shared, enum tsm_server_phase phase)
+{
+    atomic_store(&shared->phase, phase);
+    atomic_thread_fence(memory_order_seq_cst);
+    for (uint32_t word = 0; word < tsm_slot_words_used(shared); word++)
+        tsm_wake_slots(shared, word, TSM_EVERYONE);
+    tsm_futex_wake(&shared->phase, INT_MAX, TSM_EVERYONE);
 }
 
 int tsm_check_array_count(size_t count)
@@ -170,6 +224,37 @@ bool tsm_region_fits(struct tsm_region *region, uint64_t need)
     uint64_t size = region->bounds.size;
     region->small_uses = size > TSM_MIB && need < size / 8 ? region->small_uses + 1 : 0;
     return need <= size && region->small_uses < SMALL_USES_TO_SHRINK;
+}
+
+int tsm_region_place(struct tsm_server_shared *shared, uint64_t need, struct tsm_region_bounds *out)
+{
+    if (need >= (uint64_t)1 << 48)
+        return tsm_fail(EINVAL, "the call's shapes are impossibly large");
+    /* An eighth is added, so that slowly growing calls do not need a new region each time. */
+    uint64_t step = need > TSM_HUGE_PAGE ? TSM_HUGE_PAGE : tsm_page_size();
+    uint64_t size = tsm_round_up(tsm_max(need + need / 8, TSM_SMALLEST_REGION), step);
+    /* Relaxed order is enough, because all that matters is that no two regions overlap. */
+    uint64_t start = atomic_fetch_add_explicit(&shared->end, size + step - tsm_page_size(),
+                                               memory_order_relaxed);
+    *out = (struct tsm_region_bounds){tsm_round_up(start, step), size};
+    return 0;
+}
+
+void tsm_region_release(const struct tsm_segment *segment, struct tsm_region_bounds bounds)
+{
+    if (bounds.size > 0 && bounds.offset >= sizeof(struct tsm_server_shared))
+        tsm_segment_release(segment, bounds.offset, tsm_round_up(bounds.size, tsm_page_size()));
+}
+
+int tsm_region_map(struct tsm_region *region, const struct tsm_segment *segment,
+                   struct tsm_region_bounds bounds)
+{
+    tsm_region_unmap(region);
+    if (bounds.offset < sizeof(struct tsm_server_shared) || bounds.size < TSM_SMALLEST_REGION)
+        return tsm_segment_damaged(segment);
+    TSM_TRY(tsm_segment_map(segment, bounds.offset, bounds.size, true, (void **)&region->base));
+    region->bounds = bounds;
+    return 0;
 }
 
 void tsm_region_unmap(struct tsm_region *region)

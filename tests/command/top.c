@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "tests/support/fixtures.h"
+#include "tests/support/gated-server.h"
 #include "tests/support/json-reports.h"
 
 static json_t *watched(const char *name)
@@ -145,6 +146,25 @@ START_TEST(rates_add_up_to_what_was_sent)
 }
 END_TEST
 
+START_TEST(server_in_trouble_shows_it)
+{
+    struct gated *server =
+        gated_start(gated_new((struct tenshm_server_options){.max_waiting = 2}, 0));
+    struct tenshm_client *client = gated_connect();
+    hold_with(server, client, 1);
+    struct tenshm_array row = vector_of("x", TENSHM_I32, 1, (int[]){1});
+    struct tenshm_answer answer;
+    ASSERT_FAILS(tenshm_client_call(client, &row, 1, 0.01, &answer), ETIMEDOUT, "in time");
+    submit_number(client, 2);
+    submit_number(client, 3);
+    ASSERT_FAILS(tenshm_client_call(client, &row, 1, 0, &answer), EAGAIN, "max_waiting");
+    const char *table = process_finish(process_start("tenshm top -d 0.05 --count 1")).out;
+    ASSERT_CONTAINS(table, ", busy ");
+    ASSERT_CONTAINS(table, "%, 2 waiting, oldest ");
+    ASSERT_CONTAINS(table, " s, 1 timed out, 1 refused");
+}
+END_TEST
+
 START_TEST(watching_keeps_nothing_alive)
 {
     struct tenshm_ring *ring;
@@ -189,6 +209,7 @@ int main(void)
     tcase_add_test(tests, channels_show_their_depths);
     tcase_add_test(tests, weights_show_their_version);
     tcase_add_test(tests, rates_add_up_to_what_was_sent);
+    tcase_add_test(tests, server_in_trouble_shows_it);
     tcase_add_test(tests, watching_keeps_nothing_alive);
     tcase_add_test(tests, a_damaged_object_hides_no_other);
     tcase_add_test(tests, into_a_pipe_it_reports_once);

@@ -419,7 +419,8 @@ START_TEST(killed_clients_harm_nobody_and_leave_nothing)
         child_kill(victim);
         ck_assert_int_eq(call_number(client, round, 30), 2 * round);
     }
-    ASSERT_EVENTUALLY(namespace_bytes() == before && stats().clients == 1);
+    /* The slots themselves stay, at 128 bytes each. */
+    ASSERT_EVENTUALLY(namespace_bytes() <= before + 2 * tsm_page_size() && stats().clients == 1);
 }
 END_TEST
 
@@ -444,19 +445,23 @@ START_TEST(client_that_scribbles_on_its_slot_and_buffer_cannot_harm_the_server)
         mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     struct tsm_client_slot *slot = &shared->slots[0];
 
+    struct tsm_region_bounds own = tsm_request_bounds(slot);
     uint64_t seed = 1;
     for (int round = 0; round < 3000; round++) {
         struct tsm_array_spec spec = {"x", TENSHM_I32, 2, {3}};
         scribble(&spec, sizeof(spec), &seed);
-        if (slot->request.size > 0)
-            REQUIRE(pwrite(fd, &spec, sizeof(spec), (off_t)slot->request.offset) == sizeof(spec));
+        REQUIRE(pwrite(fd, &spec, sizeof(spec), (off_t)own.offset) == sizeof(spec));
         /* These are the kind, the number of inputs, and two parts of the number of rows. */
         uint32_t words[4] = {1 + random_next(&seed) % 3, 1, 2, 0};
         scribble(words, sizeof(words), &seed);
         slot->kind = words[0];
         slot->input_count = words[1];
         slot->rows = words[2] % 100000 | (uint64_t)words[3] << 41;
-        slot->request_serial++;
+        bool lies_about_region = random_next(&seed) % 8 == 0;
+        slot->request_offset = lies_about_region ? random_next(&seed) >> round % 32 : own.offset;
+        slot->home = (uint32_t)random_next(&seed);
+        slot->sent_at = (int64_t)random_next(&seed);
+        slot->state = (uint32_t)(round + 2) * TSM_SERIAL_STEP + TSM_REQUEST_WAITING;
         shared->pending[0] |= 1;
         REQUIRE(call_number(healthy, round, 30) == 2 * round);
     }

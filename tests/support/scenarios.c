@@ -196,6 +196,42 @@ static int serve_and_call(void)
     return call("new");
 }
 
+static int submit_and_cancel(void)
+{
+    AUTO(client) *client = NULL;
+    AUTO(call) *small = NULL;
+    AUTO(call) *large = NULL;
+    struct tenshm_answer answer;
+    struct tenshm_array row = vector_of("x", TENSHM_U8, 1, bytes);
+    TSM_TRY(tenshm_client_open("echo", TIMEOUT, &client));
+    TSM_TRY(tenshm_client_submit(client, &row, 1, &small));
+    tenshm_call_close(TSM_TAKE(small));
+    TSM_TRY(tenshm_client_submit(client, &array, 1, &large));
+    TSM_TRY(tenshm_client_submit(client, &row, 1, &small));
+    TSM_TRY(tenshm_call_wait_any((struct tenshm_call *[]){small, large}, 2, TIMEOUT, &(size_t){0}));
+    TSM_TRY(tenshm_call_result(large, TIMEOUT, &answer));
+    return expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
+}
+
+/* The first server never runs, so its call has to move. */
+static int replace_a_server(void)
+{
+    AUTO(server) *first = NULL;
+    AUTO(server) *second = NULL;
+    AUTO(client) *client = NULL;
+    AUTO(call) *moved = NULL;
+    struct tenshm_answer answer;
+    TSM_TRY(tenshm_server_create("new", &echo_engine, NULL, &first));
+    TSM_TRY(tenshm_client_open("new", TIMEOUT, &client));
+    TSM_TRY(tenshm_client_submit(client, &array, 1, &moved));
+    struct tenshm_server_options options = {.flags = TENSHM_REPLACE};
+    TSM_TRY(tenshm_server_create("new", &echo_engine, &options, &second));
+    TSM_TRY(tenshm_server_start(second));
+    TSM_TRY(tenshm_server_close(TSM_TAKE(first)));
+    TSM_TRY(tenshm_call_result(moved, TIMEOUT, &answer));
+    return expect_payload(answer.arrays->data, tenshm_array_bytes(answer.arrays));
+}
+
 static int succeed(void *unused, unsigned rank)
 {
     (void)unused, (void)rank;
@@ -253,6 +289,8 @@ const struct scenario scenarios[] = {
     SCENARIO(use_the_dict),
     SCENARIO(call_the_server),
     SCENARIO(serve_and_call),
+    SCENARIO(submit_and_cancel),
+    SCENARIO(replace_a_server),
     SCENARIO(run_a_pool),
     SCENARIO(save),
     SCENARIO(load),

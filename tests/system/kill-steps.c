@@ -9,6 +9,7 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
+#include "tests/support/gated-server.h"
 #include "tests/support/scenarios.h"
 
 static void run_traced(void *scenario)
@@ -57,28 +58,35 @@ START_TEST(a_kill_at_any_system_call_harms_nobody_and_leaves_nothing)
 }
 END_TEST
 
-static void call_once(void *unused)
+static const char *const client_points[] = {"client.claimed", "client.reserved", "client.admitting",
+                                            "client.submitted", "client.cancelled"};
+
+static void submit_and_cancel(void *unused)
 {
     (void)unused;
-    struct tenshm_client *client;
-    REQUIRE(tenshm_client_open("echo", 30, &client) == 0 && call_echo(client, 1) == 0);
+    tenshm_call_close(submit_number(gated_connect(), 1));
 }
 
-START_TEST(a_client_killed_as_it_asks_leaves_its_slot_free)
+/* With `max_waiting` at 1, the next call is refused unless the dead client's place is freed. */
+START_TEST(a_client_killed_at_any_step_leaves_its_slot_its_memory_and_its_place_free)
 {
-    start_echo_server("echo");
+    struct gated *server =
+        gated_start(gated_new((struct tenshm_server_options){.max_waiting = 1}, 0));
     uint64_t before = namespace_bytes();
-    child_run_to_fault("client.submitted", call_once, NULL);
-    child_join(child_start(call_once, NULL));
-    struct tenshm_server_stats stats;
-    ASSERT_EVENTUALLY(tenshm_server_stats("echo", &stats) == 0 && stats.clients == 0);
+    child_stop(server->pid);
+    child_run_to_fault(client_points[_i], submit_and_cancel, NULL);
+    child_resume(server->pid);
+    ASSERT_EVENTUALLY(gated_stats().clients == 0);
     ck_assert_uint_eq(namespace_bytes(), before);
+    ck_assert_int_eq(finish_call(submit_number(gated_connect(), 2)), 2);
 }
 END_TEST
 
+static const char *const server_points[] = {"server.begun", "server.computed"};
+
 START_TEST(a_server_killed_before_it_answers_gives_no_answer)
 {
-    setenv("TENSHM_FAULT", "server.computed", 1);
+    setenv("TENSHM_FAULT", server_points[_i], 1);
     pid_t server = start_echo_server("echo");
     unsetenv("TENSHM_FAULT");
     struct tenshm_client *client;
@@ -87,6 +95,68 @@ START_TEST(a_server_killed_before_it_answers_gives_no_answer)
     child_kill(server);
     start_echo_server("echo");
     ASSERT_OK(call_echo(client, 2));
+}
+END_TEST
+
+static void replace_gated(void *unused)
+{
+    (void)unused;
+    struct tenshm_server_options options = {.flags = TENSHM_REPLACE};
+    tenshm_server_create("gated", &echo_engine, &options, &(struct tenshm_server *){NULL});
+}
+
+START_TEST(a_successor_killed_before_it_is_announced_leaves_the_old_server_serving)
+{
+    gated_start(gated_new((struct tenshm_server_options){0}, 100));
+    struct tenshm_client *client = gated_connect();
+    child_run_to_fault("server.named", replace_gated, NULL);
+    ck_assert_int_eq(finish_call(submit_number(client, 1)), 101);
+}
+END_TEST
+
+START_TEST(a_server_killed_as_it_ends_has_given_its_answers)
+{
+    setenv("TENSHM_FAULT", "server.drained", 1);
+    struct gated *server = gated_start(gated_new((struct tenshm_server_options){0}, 100));
+    unsetenv("TENSHM_FAULT");
+    struct tenshm_client *client = gated_connect();
+    struct tenshm_call *call = hold_with(server, client, 1);
+    gated_start(gated_new((struct tenshm_server_options){.flags = TENSHM_REPLACE}, 200));
+    server->is_held = false;
+    int status;
+    ck_assert(waitpid(server->pid, &status, 0) == server->pid && status == SIGKILL);
+    ck_assert(finish_call(call) == 101 && finish_call(submit_number(client, 2)) == 202);
+}
+END_TEST
+
+static struct gate steps[2];
+
+static void move_a_call(void *unused)
+{
+    (void)unused;
+    struct tenshm_server *idle;
+    REQUIRE(tenshm_server_create("gated", &echo_engine, NULL, &idle) == 0);
+    struct tenshm_call *call = submit_number(gated_connect(), 1);
+    gate_open(&steps[0]);
+    gate_wait(&steps[1]);
+    tenshm_server_close(idle);
+    finish_call(call);
+}
+
+START_TEST(a_client_killed_as_it_moves_a_call_leaves_nothing_at_the_successor)
+{
+    steps[0] = gate_new();
+    steps[1] = gate_new();
+    setenv("TENSHM_FAULT", "client.moving", 1);
+    pid_t client = child_start_ready(&steps[0], move_a_call, NULL);
+    unsetenv("TENSHM_FAULT");
+    struct gated *server =
+        gated_start(gated_new((struct tenshm_server_options){.flags = TENSHM_REPLACE}, 0));
+    gate_open(&steps[1]);
+    int status;
+    ck_assert(waitpid(client, &status, 0) == client && status == SIGKILL);
+    ASSERT_EVENTUALLY(gated_stats().clients == 0 && namespace_files() == 1);
+    ck_assert_int_eq(server->computed, 0);
 }
 END_TEST
 
@@ -103,8 +173,15 @@ int main(void)
     tcase_add_loop_test(tests, a_kill_at_any_system_call_harms_nobody_and_leaves_nothing, 0,
                         scenario_count);
     if (HAVE_FAULT_POINTS) {
-        tcase_add_test(tests, a_client_killed_as_it_asks_leaves_its_slot_free);
-        tcase_add_test(tests, a_server_killed_before_it_answers_gives_no_answer);
+        tcase_add_loop_test(
+            tests, a_client_killed_at_any_step_leaves_its_slot_its_memory_and_its_place_free, 0,
+            TSM_COUNT(client_points));
+        tcase_add_loop_test(tests, a_server_killed_before_it_answers_gives_no_answer, 0,
+                            TSM_COUNT(server_points));
+        tcase_add_test(tests,
+                       a_successor_killed_before_it_is_announced_leaves_the_old_server_serving);
+        tcase_add_test(tests, a_server_killed_as_it_ends_has_given_its_answers);
+        tcase_add_test(tests, a_client_killed_as_it_moves_a_call_leaves_nothing_at_the_successor);
     }
     return run_case(tests);
 }

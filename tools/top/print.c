@@ -23,6 +23,12 @@ static const struct {
     {"writes_per_second", "", " writes/s"},
     {"rows_per_second", "", " rows/s"},
     {"mean_batch_rows", "batches of ", ""},
+    {"busy_percent", "busy ", "%", true},
+    {"waiting", "", " waiting", true},
+    {"oldest_wait", "oldest ", " s", true},
+    {"timeouts", "", " timed out", true},
+    {"refused", "", " refused", true},
+    {"slow_rows", "", " slow rows", true},
     {"failed", "", " failed", true},
     {"failures", "", " failed", true},
 };
@@ -62,7 +68,7 @@ static void print_activity(const json_t *object)
             continue;
         printf("%s%s", separator, activities[i].before);
         if (value < 10 && value != floor(value))
-            printf("%.1f", value);
+            printf("%.*f", value < 0.1 ? 3 : 1, value);
         else
             fputs(cli_grouped((uint64_t)round(value)).text, stdout);
         fputs(activities[i].after, stdout);

@@ -61,10 +61,14 @@ static json_t *server_counters(const char *name)
     struct tenshm_server_stats stats;
     if (tenshm_server_stats(name, &stats) < 0)
         return NULL;
-    return json_pack("{sI sI sI sI sI sI sb}", "requests", COUNT(stats.requests), "failures",
-                     COUNT(stats.failures), "rows", COUNT(stats.rows), "batches",
-                     COUNT(stats.batches), "clients", COUNT(stats.clients), "version",
-                     COUNT(stats.version), "alive", stats.alive);
+    return json_pack("{sI sI sI sI sI sI sb sI sf sI sI sI sI sf}", "requests",
+                     COUNT(stats.requests), "failures", COUNT(stats.failures), "rows",
+                     COUNT(stats.rows), "batches", COUNT(stats.batches), "clients",
+                     COUNT(stats.clients), "version", COUNT(stats.version), "alive", stats.alive,
+                     "waiting", COUNT(stats.waiting), "oldest_wait", stats.oldest_wait, "timeouts",
+                     COUNT(stats.timeouts), "cancelled", COUNT(stats.cancelled), "refused",
+                     COUNT(stats.refused), "slow_rows", COUNT(stats.slow_rows), "busy_seconds",
+                     stats.busy_seconds);
 }
 
 /* Gives NULL if the object has just gone, or is damaged. */
@@ -104,10 +108,14 @@ static void add_rates(json_t *object, const json_t *before, double seconds)
         if (json_object_get(object, rates[i][0]))
             json_object_set_new(object, rates[i][1],
                                 cli_json_number(increase(object, before, rates[i][0]) / seconds));
-    if (json_object_get(object, "batches"))
-        json_object_set_new(object, "mean_batch_rows",
-                            cli_json_number(increase(object, before, "rows") /
-                                            increase(object, before, "batches")));
+    if (!json_object_get(object, "batches"))
+        return;
+    json_object_set_new(
+        object, "mean_batch_rows",
+        cli_json_number(increase(object, before, "rows") / increase(object, before, "batches")));
+    /* The two readings are not taken exactly `seconds` apart. */
+    double busy = 100 * increase(object, before, "busy_seconds") / seconds;
+    json_object_set_new(object, "busy_percent", cli_json_number(busy > 100 ? 100 : busy));
 }
 
 static json_t *observation_json(const struct tenshm_observation *seen)

@@ -10,7 +10,7 @@
 #include "tools/common/output.h"
 #include "verbs.h"
 
-enum { KEY_NAME = 0x100, KEY_REPLACE, KEY_KEEP_VERSION };
+enum { KEY_NAME = 0x100, KEY_REPLACE, KEY_KEEP_VERSION, KEY_MAX_WAITING, KEY_RETRIES };
 
 struct serve_settings {
     const char *name;
@@ -26,6 +26,11 @@ static const struct argp_option options[] = {
     {"replace", KEY_REPLACE, NULL, 0, "Take the name from a running server"},
     {"keep-version", KEY_KEEP_VERSION, NULL, 0,
      "Stay on the version of the weights that is current now"},
+    {"max-waiting", KEY_MAX_WAITING, "N", 0,
+     "Refuse a call while N are waiting (default: no limit)"},
+    {"retries", KEY_RETRIES, "N", 0,
+     "If this server is killed, let the next one repeat the calls that were running, up to N times "
+     "(default: 0)"},
     {0},
 };
 
@@ -40,6 +45,11 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
         settings->server.flags |= TENSHM_REPLACE;
     else if (key == KEY_KEEP_VERSION)
         settings->server.keep_version = true;
+    else if (key == KEY_MAX_WAITING)
+        settings->server.max_waiting =
+            cli_parse_count("--max-waiting", value, 1, TENSHM_MAX_CLIENTS);
+    else if (key == KEY_RETRIES)
+        settings->server.retries = (unsigned)cli_parse_count("--retries", value, 0, 1000);
     else
         return ARGP_ERR_UNKNOWN;
     return 0;

@@ -73,10 +73,7 @@ int tsm_segment_create_mapped(struct tsm_segment *segment, const struct tsm_name
     TSM_TRY(tsm_segment_create(segment, name, flags));
     TSM_TRY(tsm_segment_reserve(segment, 0, size));
     TSM_TRY(tsm_segment_map(segment, 0, size, true, out));
-    struct tsm_header *header = *out;
-    header->magic = TSM_MAGIC;
-    header->kind = kind;
-    header->layout = layout;
+    tsm_header_init(*out, kind, layout);
     segment->size = size;
     return 0;
 }

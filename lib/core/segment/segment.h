@@ -31,6 +31,14 @@ struct tsm_header {
 };
 _Static_assert(sizeof(struct tsm_header) == 64, "shared layout");
 
+static inline void tsm_header_init(struct tsm_header *header, enum tenshm_kind kind,
+                                   uint32_t layout)
+{
+    header->magic = TSM_MAGIC;
+    header->kind = kind;
+    header->layout = layout;
+}
+
 #define TSM_PART_BITS 24
 #define TSM_PART_MASK (((uint64_t)1 << TSM_PART_BITS) - 1)
 

@@ -110,11 +110,14 @@ static bool fits(const struct tenshm_graph *graph, const struct tenshm_array *in
 {
     if (graph->input_count != count || rows_of(graph) < inputs->shape[0])
         return false;
-    for (size_t i = 0; i < count; i++)
-        if (!has_same_row_type(&graph->inputs[i], &inputs[i]) ||
-            (count > 1 && strcmp(graph->inputs[i].name, inputs[i].name) != 0))
+    uint64_t matched = 0;
+    for (size_t i = 0; i < count; i++) {
+        size_t given = tsm_graph_find_input(graph, i, inputs);
+        if (given == count || !has_same_row_type(&graph->inputs[i], &inputs[given]))
             return false;
-    return true;
+        matched |= (uint64_t)1 << given;
+    }
+    return matched == ((uint64_t)1 << count) - 1;
 }
 
 static int start(void *context, struct tenshm_batch *batch)
@@ -131,9 +134,11 @@ static int start(void *context, struct tenshm_batch *batch)
                                           graphs->next_seed++);
     if (inputs->shape[0] > UINT32_MAX)
         return tsm_fail(EINVAL, "a batch has at most %" PRIu32 " rows; send fewer", UINT32_MAX);
-    if (graphs->compute)
+    if (graphs->compute) {
+        tenshm_batch_count_slow(batch);
         return graphs->module->call(graphs->launcher, batch, graphs->device, graphs->compute,
                                     graphs->context);
+    }
     if (flagged)
         return tsm_fail(EDOM, "the model refuses the values in the request");
     const struct tenshm_graph *largest = &graphs->list[graphs->count - 1];

@@ -145,8 +145,10 @@ static int join_inputs(const struct tsm_launcher *launcher, const struct tenshm_
 {
     const struct tsm_batch_stream *stream = &launcher->streams[tenshm_batch_lane(batch)];
     struct tsm_move_arguments job = {.seed_word = graph->seed, .seed = seed};
+    const struct tenshm_array *given = tenshm_batch_inputs(batch, &(size_t){0});
     for (size_t i = 0; i < graph->input_count; i++) {
-        uint64_t largest = tsm_list_rows(batch, TSM_INPUT, i, &job.pieces);
+        uint64_t largest =
+            tsm_list_rows(batch, TSM_INPUT, tsm_graph_find_input(graph, i, given), &job.pieces);
         TSM_TRY(move_array(kernels.handles[JOIN_PIECES], stream, &job, &graph->inputs[i], largest));
     }
     return 0;

@@ -1,6 +1,8 @@
 /* The table of the graph engine's module. Every call is made inside the GPU's context. */
 #pragma once
 
+#include <string.h>
+
 #include "tenshm.h"
 
 struct tsm_launcher;
@@ -28,3 +30,19 @@ struct tsm_graph_module {
      * graph set its error flag. */
     int (*poll)(struct tsm_launcher *launcher, unsigned lane);
 };
+
+/*
+ * Where the graph's input `index` is among as many `given` arrays, which may come in any order.
+ * Returns their count if none has its name. A lone input may have any name.
+ */
+static inline size_t tsm_graph_find_input(const struct tenshm_graph *graph, size_t index,
+                                          const struct tenshm_array *given)
+{
+    const char *name = graph->inputs[index].name;
+    if (graph->input_count == 1 || strcmp(name, given[index].name) == 0)
+        return index;
+    size_t found = 0;
+    while (found < graph->input_count && strcmp(name, given[found].name) != 0)
+        found++;
+    return found;
+}

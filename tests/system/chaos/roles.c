@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "chaos.h"
+#include "tests/support/auto-close.h"
 #include "tests/support/payload.h"
 
 enum { MOST_ROWS = 48, KEYS = 64, LARGEST_PAYLOAD = 200 << 10, SCRATCH_BYTES = 100 << 10 };
@@ -142,16 +143,30 @@ static struct tenshm_weights *map_weights(struct tenshm_dataset **mapped)
     }
 }
 
+/* The server replaces itself twice a second, which must fail no call. */
 static void serve(void)
 {
-    struct tenshm_engine engine;
-    struct tenshm_server *server;
-    struct tenshm_dense_options options = {truth->device, "relu"};
-    REQUIRE(tenshm_dense_engine(map_weights(&(struct tenshm_dataset *){0}), &options, &engine) ==
-            0);
-    REQUIRE(tenshm_server_create(NAME("weights"), &engine, NULL, &server) == 0);
-    count_round();
-    REQUIRE(tenshm_server_run(server) == 0);
+    struct tenshm_dense_options dense = {truth->device, "relu"};
+    struct tenshm_server_options options = {
+        .flags = TENSHM_REPLACE, .max_waiting = 6, .retries = 1};
+    struct tenshm_server *old_server = NULL;
+    struct tenshm_weights *old_weights = NULL;
+    for (;;) {
+        struct tenshm_engine engine;
+        struct tenshm_server *server;
+        struct tenshm_weights *weights = map_weights(&(struct tenshm_dataset *){0});
+        REQUIRE(tenshm_dense_engine(weights, &dense, &engine) == 0);
+        REQUIRE(tenshm_server_create(NAME("weights"), &engine, &options, &server) == 0);
+        REQUIRE(tenshm_server_start(server) == 0);
+        REQUIRE(tenshm_server_close(old_server) == 0);
+        tenshm_weights_close(old_weights);
+        old_server = server;
+        old_weights = weights;
+        count_round();
+        do
+            usleep(500000);
+        while (truth->paused);
+    }
 }
 
 static void read_weights(void)
@@ -214,25 +229,54 @@ struct handles {
     struct tenshm_dataset *data;
 };
 
+/* Short enough that calls to a stopped server are abandoned, and answered late. */
+#define CALL_TIMEOUT 0.05
+
+static struct tenshm_array input_of(const struct handles *handles, uint64_t job)
+{
+    float *data = tenshm_dataset_array(handles->data, "x")->data;
+    return matrix_of("x", TENSHM_F32, rows_of(job), INPUTS, data + first_row_of(job) * INPUTS);
+}
+
 static int call_once(const struct handles *handles, uint64_t job, struct tenshm_answer *answer)
 {
-    uint64_t first = first_row_of(job), rows = rows_of(job);
-    float *data = tenshm_dataset_array(handles->data, "x")->data;
-    struct tenshm_array input = matrix_of("x", TENSHM_F32, rows, INPUTS, data + first * INPUTS);
-    /* Short enough that calls to a stopped server are abandoned, and answered late. */
-    double timeout = 0.05;
-    int code = job >> 40 & 1 ? tenshm_client_send(handles->client, &input, 1, timeout)
-                             : tenshm_client_send_range(handles->client, handles->data, &input.name,
-                                                        1, first, rows, timeout);
-    return code < 0 ? code : tenshm_client_receive(handles->client, timeout, answer);
+    struct tenshm_array input = input_of(handles, job);
+    if (job >> 40 & 1)
+        return tenshm_client_call(handles->client, &input, 1, CALL_TIMEOUT, answer);
+    int code = tenshm_client_send_range(handles->client, handles->data, &input.name, 1,
+                                        first_row_of(job), rows_of(job), CALL_TIMEOUT);
+    return code < 0 ? code : tenshm_client_receive(handles->client, CALL_TIMEOUT, answer);
+}
+
+/* Submit the job twice, take whichever call ends first, and give the other up. */
+static int race_two_calls(const struct handles *handles, uint64_t job, struct tenshm_call **winner,
+                          struct tenshm_answer *answer)
+{
+    struct tenshm_array input = input_of(handles, job);
+    struct tenshm_call *calls[2] = {0};
+    size_t first = 0;
+    int code = tenshm_client_submit(handles->client, &input, 1, &calls[0]);
+    if (code == 0)
+        code = tenshm_client_submit_range(handles->client, handles->data, &input.name, 1,
+                                          first_row_of(job), rows_of(job), &calls[1]);
+    if (code == 0)
+        code = tenshm_call_wait_any(calls, 2, CALL_TIMEOUT, &first);
+    tenshm_call_close(calls[1 - first]);
+    tenshm_call_close(*winner);
+    *winner = calls[first];
+    return code < 0 ? code : tenshm_call_result(*winner, 0, answer);
 }
 
 static void evaluate(const struct handles *handles, struct result *result)
 {
+    AUTO(call) *winner = NULL;
     struct tenshm_answer answer;
-    for (int code; (code = call_once(handles, result->job, &answer)) < 0; usleep(2000))
-        REQUIRE(code == -ETIMEDOUT || (code == -EOWNERDEAD && self->group == VOLATILE) ||
-                was_lost(code));
+    for (int code;
+         (code = result->job >> 41 & 1 ? race_two_calls(handles, result->job, &winner, &answer)
+                                       : call_once(handles, result->job, &answer)) < 0;
+         usleep(2000))
+        REQUIRE(code == -ETIMEDOUT || code == -EAGAIN ||
+                (code == -EOWNERDEAD && self->group == VOLATILE) || was_lost(code));
     size_t size = rows_of(result->job) * sizeof(result->outputs[0]);
     REQUIRE(answer.count == 1 && tenshm_array_bytes(answer.arrays) == size);
     memcpy(result->outputs, answer.arrays->data, size);

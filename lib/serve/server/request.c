@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "serve/connection.h"
+#include "serve/server/connection.h"
 
 static int read_values(struct tsm_connection *connection, size_t count)
 {
@@ -60,11 +60,18 @@ static int read_range(struct tsm_connections *connections, struct tsm_connection
 }
 
 int tsm_connection_read_request(struct tsm_connections *connections,
-                                struct tsm_connection *connection, uint32_t kind, size_t count)
+                                struct tsm_connection *connection)
 {
-    if (!connection->request.for_engine || connection->rows > TSM_MAX_ROWS ||
-        (kind != TSM_BY_VALUE && kind != TSM_BY_RANGE))
+    const struct tsm_client_slot *slot = connection->slot;
+    uint32_t kind = atomic_load_explicit(&slot->kind, memory_order_relaxed);
+    size_t count = atomic_load_explicit(&slot->input_count, memory_order_relaxed);
+    connection->rows = atomic_load_explicit(&slot->rows, memory_order_relaxed);
+    if (connection->rows > TSM_MAX_ROWS || (kind != TSM_BY_VALUE && kind != TSM_BY_RANGE))
         return tsm_fail(EINVAL, "the request makes no sense");
+    struct tsm_region_bounds bounds = tsm_request_bounds(slot);
+    if (!connection->request.for_engine ||
+        bounds.offset != connection->request.mapping.bounds.offset)
+        TSM_TRY(tsm_regions_adopt_request(&connections->regions, &connection->request, bounds));
     TSM_TRY(kind == TSM_BY_VALUE ? read_values(connection, count)
                                  : read_range(connections, connection, count));
     /* Some array must have data in its rows. Otherwise no buffer would limit the number of rows, or

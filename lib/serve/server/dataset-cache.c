@@ -1,4 +1,4 @@
-#include "serve/dataset-cache.h"
+#include "serve/server/dataset-cache.h"
 
 #include "core/error.h"
 #include "core/os/file-lock.h"

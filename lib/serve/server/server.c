@@ -1,4 +1,4 @@
-#include "serve/server.h"
+#include "serve/server/server.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -10,51 +10,72 @@
 
 TSM_DEFINE_CLEANUP(struct tenshm_server, tenshm_server_close)
 
-/*
- * The clients of a dead server still hold its segment, so nothing else would free the name for a
- * new server.
- */
-static void evict_if_dead(const struct tsm_name *name)
-{
-    struct tsm_segment segment;
-    struct tsm_server_shared *shared;
-    if (tsm_server_attach(name, 0, &segment, &shared) < 0)
-        return;
-    if (!tsm_server_is_alive(&segment, shared))
-        tsm_remove_name(name, segment.id, NULL);
-    tsm_server_detach(&segment, &shared);
-}
-
 static int check_options(const struct tenshm_server_options *options)
 {
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_server_options, options));
     if (options->flags & ~(unsigned)TENSHM_REPLACE)
         return tsm_fail(EINVAL, "a server takes no flag but TENSHM_REPLACE");
-    if (options->description && strlen(options->description) > TENSHM_MAX_DESCRIPTION)
-        return tsm_fail(EINVAL, "a server's description has at most %d bytes",
+    if ((options->description && strlen(options->description) > TENSHM_MAX_DESCRIPTION) ||
+        (options->interface && strlen(options->interface) > TENSHM_MAX_DESCRIPTION))
+        return tsm_fail(EINVAL, "a server's description or interface has at most %d bytes",
                         TENSHM_MAX_DESCRIPTION);
     return 0;
+}
+
+/* The slots are left out: each gets its memory from the first client that takes it. */
+static int create_segment(struct tenshm_server *server, const struct tsm_name *name, unsigned flags)
+{
+    struct tsm_segment *segment = &server->segment;
+    uint64_t size = tsm_round_up(sizeof(*server->shared), tsm_page_size());
+    TSM_TRY(tsm_segment_create(segment, name, flags));
+    TSM_TRY(tsm_segment_reserve(segment, 0, offsetof(struct tsm_server_shared, slots)));
+    if (tsm_check_file_size(size) < 0 || ftruncate(segment->fd, (off_t)size) < 0)
+        return tsm_fail_errno("cannot reserve memory for '%s'", name->text);
+    TSM_TRY(tsm_segment_map(segment, 0, sizeof(*server->shared), true, (void **)&server->shared));
+    tsm_header_init(&server->shared->header, TENSHM_SERVER, TSM_SERVER_LAYOUT);
+    atomic_init(&server->shared->end, size);
+    return tsm_member_join(segment, &server->shared->header, &server->shared->member_id);
+}
+
+static void describe(struct tenshm_server *server, const struct tenshm_server_options *options)
+{
+    struct tsm_server_shared *shared = server->shared;
+    shared->pid = getpid();
+    shared->created_at = tsm_now();
+    shared->on_gpu = server->engine.device != TENSHM_HOST;
+    shared->max_waiting = options->max_waiting;
+    shared->retries = options->retries;
+    shared->stateful = options->stateful;
+    stpcpy(shared->description, options->description ? options->description : "");
+    stpcpy(shared->interface, options->interface ? options->interface : shared->description);
+    atomic_init(&shared->counters.version, server->version);
+}
+
+static void init_connections(struct tenshm_server *server, bool stateful)
+{
+    struct tsm_connections *connections = &server->connections;
+    connections->shared = server->shared;
+    connections->member_id = server->shared->member_id;
+    connections->regions = (struct tsm_regions){
+        .segment = &server->segment, .shared = server->shared, .device = server->engine.device};
+    TAILQ_INIT(&connections->queue.list);
+    connections->queue.keeps_order = stateful;
 }
 
 static int open_for_clients(struct tenshm_server *server, const char *text,
                             const struct tenshm_server_options *options)
 {
-    unsigned flags = options->flags;
     struct tsm_name name;
     TSM_TRY(tsm_server_name(text, &name));
     snprintf(server->name, sizeof(server->name), "%.*s", (int)strcspn(name.text, "@"), name.text);
-    evict_if_dead(&name);
-    TSM_TRY(tsm_segment_create_mapped(&server->segment, &name, flags, TENSHM_SERVER,
-                                      TSM_SERVER_LAYOUT, sizeof(*server->shared),
-                                      (void **)&server->shared));
-    struct tsm_server_shared *shared = server->shared;
-    tsm_connections_init(&server->connections, &server->segment, shared, server->engine.device);
-    shared->pid = getpid();
-    shared->on_gpu = server->engine.device != TENSHM_HOST;
-    stpcpy(shared->description, options->description ? options->description : "");
-    atomic_init(&shared->counters.version, server->version);
-    TSM_TRY(tsm_member_join(&server->segment, &shared->header, &shared->member_id));
-    return tsm_segment_publish(&server->segment, flags);
+    TSM_CLEANUP(tsm_other_server_close) struct tsm_other_server predecessor = {0};
+    tsm_predecessor_find(&predecessor, &name);
+    TSM_TRY(create_segment(server, &name, options->flags));
+    describe(server, options);
+    init_connections(server, options->stateful);
+    TSM_TRY(tsm_segment_publish(&server->segment, options->flags));
+    tsm_predecessor_tell(&predecessor);
+    return 0;
 }
 
 static int adopt_engine(struct tenshm_server *server)
@@ -70,9 +91,11 @@ static int adopt_engine(struct tenshm_server *server)
         engine->depth = 1;
     if (engine->max_rows == 0)
         engine->max_rows = TSM_MAX_ROWS;
+    server->pacer.depth = engine->depth;
     server->version = engine->weights ? tenshm_weights_version(engine->weights) : 0;
     for (unsigned lane = 0; lane < engine->depth; lane++) {
         server->batches[lane].connections = &server->connections;
+        server->batches[lane].engine = engine;
         server->batches[lane].lane = lane;
     }
     return 0;
@@ -121,16 +144,30 @@ int tenshm_server_start(struct tenshm_server *server)
 
 void tenshm_server_stop(struct tenshm_server *server)
 {
+    if (server->epoch != tsm_fork_epoch)
+        return;
     int saved = errno;
+    atomic_compare_exchange_strong(&server->shared->phase, &(uint32_t){TSM_SERVING}, TSM_DRAINING);
     atomic_store(&server->stopping, true);
     tsm_event_notify(&server->shared->work);
     errno = saved;
 }
 
-void tsm_server_mark_closed(struct tenshm_server *server)
+int tenshm_server_wait(struct tenshm_server *server, double timeout)
 {
-    atomic_store(&server->shared->closed, 1);
-    tsm_connections_wake_all(&server->connections);
+    struct tsm_server_shared *shared = server->shared;
+    int64_t deadline = tsm_deadline(timeout);
+    /* A forked child may be waiting for its parent's server, and that parent may be killed. */
+    for (uint32_t phase; (phase = atomic_load(&shared->phase)) < TSM_CLOSED &&
+                         tsm_member_is_alive(&server->segment, shared->member_id);) {
+        int64_t now = tsm_now();
+        if (now >= deadline)
+            return tsm_fail(ETIMEDOUT, "the server '%s' is still serving", server->name);
+        if (tsm_futex_wait(&shared->phase, phase, TSM_EVERYONE,
+                           tsm_earlier(deadline, tsm_next_tick(now))) < 0)
+            return tsm_fail(EINTR, "interrupted while waiting for '%s' to stop", server->name);
+    }
+    return 0;
 }
 
 static int stop_and_destroy(struct tenshm_server *server)
@@ -140,7 +177,7 @@ static int stop_and_destroy(struct tenshm_server *server)
         pthread_join(server->thread, NULL);
     }
     if (server->segment.published) {
-        tsm_server_mark_closed(server);
+        tsm_server_end(server->shared, TSM_CLOSED);
         tsm_remove_name(&server->segment.name, server->segment.id, NULL);
     }
     /* Destroy the engine before unmapping the regions. It waits for any GPU work that a failure
@@ -149,7 +186,7 @@ static int stop_and_destroy(struct tenshm_server *server)
         server->engine.destroy(server->engine.context);
     tsm_connections_close(&server->connections);
     for (unsigned lane = 0; lane < TENSHM_MAX_DEPTH; lane++)
-        free(server->batches[lane].joined);
+        tsm_batch_close(&server->batches[lane]);
     if (server->thread_code < 0)
         tenshm_error_set("%s", server->thread_message);
     return server->thread_code;
@@ -175,28 +212,4 @@ const char *tenshm_server_name(const struct tenshm_server *server)
 uint64_t tenshm_server_id(const struct tenshm_server *server)
 {
     return server->segment.id;
-}
-
-int tenshm_server_stats(const char *name, struct tenshm_server_stats *out)
-{
-    struct tsm_name parsed;
-    struct tsm_segment segment;
-    struct tsm_server_shared *shared;
-    TSM_TRY(name && !strchr(name, '@') ? tsm_server_name(name, &parsed)
-                                       : tsm_name_parse(name, &parsed));
-    TSM_TRY(tsm_server_attach(&parsed, 0, &segment, &shared));
-    const struct tsm_counters *counters = &shared->counters;
-    *out = (struct tenshm_server_stats){
-        .requests = counters->requests,
-        .failures = counters->failures,
-        .rows = counters->rows,
-        .batches = counters->batches,
-        .version = counters->version,
-        .pid = shared->pid,
-        .alive = tsm_server_is_alive(&segment, shared),
-    };
-    for (uint64_t slot = tsm_min(shared->slots_used, TENSHM_MAX_CLIENTS); slot-- > 0;)
-        out->clients += shared->slots[slot].owner != 0;
-    tsm_server_detach(&segment, &shared);
-    return 0;
 }

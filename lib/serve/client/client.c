@@ -1,0 +1,168 @@
+/* Opening and closing a client, and following its name from one server to the next. */
+#include "serve/client/client.h"
+
+#include <string.h>
+
+#include "core/error.h"
+
+/* A fork locks every client, so that the child never copies one in the middle of a change. */
+static pthread_mutex_t clients_mutex = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, tenshm_client) clients;
+
+static void lock_all(void)
+{
+    pthread_mutex_lock(&clients_mutex);
+    for (struct tenshm_client *each = LIST_FIRST(&clients); each;
+         each = LIST_NEXT(each, of_process))
+        pthread_mutex_lock(&each->mutex);
+}
+
+static void unlock_all(void)
+{
+    for (struct tenshm_client *each = LIST_FIRST(&clients); each;
+         each = LIST_NEXT(each, of_process))
+        pthread_mutex_unlock(&each->mutex);
+    pthread_mutex_unlock(&clients_mutex);
+}
+
+static void enter_child(void)
+{
+    for (struct tenshm_client *each = LIST_FIRST(&clients); each;
+         each = LIST_NEXT(each, of_process))
+        tsm_notifier_reset_in_child(&each->notifier);
+    unlock_all();
+}
+
+/*
+ * The fork lock is taken with a client's mutex held, so a fork must take the two in that order. It
+ * does, because these handlers are registered after that lock's, and so prepare before them.
+ */
+static void watch_forks(void)
+{
+    pthread_atfork(lock_all, unlock_all, enter_child);
+}
+
+/* A dead server's segment keeps its name for as long as its clients hold it. */
+static int open_live_session(const struct tsm_name *name, int64_t deadline,
+                             struct tsm_session **out)
+{
+    for (int64_t started = tsm_now();;) {
+        struct tsm_session *session;
+        TSM_TRY(tsm_session_open(name, deadline, &session));
+        if (tsm_session_is_open(session)) {
+            *out = session;
+            return 0;
+        }
+        /* If it lost its name just after we had opened it, its successor is there already. */
+        bool has_name = tsm_server_has_name(&session->segment);
+        tsm_session_release(session);
+        int code = has_name ? tsm_back_off(started, deadline) : 0;
+        if (code < 0)
+            return tsm_fail(code == -EINTR ? EINTR : ENOENT, "'%s' has died; start it again",
+                            name->text);
+    }
+}
+
+int tenshm_client_open(const char *name, double timeout, struct tenshm_client **out)
+{
+    if (!name)
+        return tsm_fail(EINVAL, "no name was given");
+    TSM_AUTO_FREE struct tenshm_client *client = malloc(sizeof(*client));
+    if (!client)
+        return tsm_fail_memory();
+    *client = (struct tenshm_client){.mutex = PTHREAD_MUTEX_INITIALIZER,
+                                     .references = 1,
+                                     .notifier.has_calls = PTHREAD_COND_INITIALIZER};
+    TSM_TRY(tsm_server_name(name, &client->name));
+    TSM_TRY(open_live_session(&client->name, tsm_deadline(timeout), &client->session));
+
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    pthread_mutex_lock(&clients_mutex);
+    LIST_INSERT_HEAD(&clients, client, of_process);
+    pthread_mutex_unlock(&clients_mutex);
+    *out = TSM_TAKE(client);
+    return 0;
+}
+
+void tsm_client_release_and_unlock(struct tenshm_client *client)
+{
+    bool was_last = --client->references == 0;
+    pthread_mutex_unlock(&client->mutex);
+    if (!was_last)
+        return;
+    tsm_notifier_stop(client);
+    pthread_mutex_lock(&clients_mutex);
+    LIST_REMOVE(client, of_process);
+    pthread_mutex_unlock(&clients_mutex);
+    tsm_session_release(client->session);
+    free(client);
+}
+
+void tenshm_client_close(struct tenshm_client *client)
+{
+    if (!client)
+        return;
+    tenshm_call_close(TSM_TAKE(client->sent));
+    pthread_mutex_lock(&client->mutex);
+    tsm_client_release_and_unlock(client);
+}
+
+static void change_session(struct tenshm_client *client, struct tsm_session *fresh)
+{
+    struct tsm_session *old = client->session;
+    client->owes_state_loss |= old->shared->stateful && !old->loss_was_reported;
+    client->owes_new_interface |= !tsm_same_interface(old->shared, fresh->shared);
+    client->session = fresh;
+    tsm_session_release(old);
+}
+
+int tsm_client_follow(struct tenshm_client *client)
+{
+    struct tsm_session *current = client->session, *fresh;
+    bool is_open = tsm_session_is_open(current);
+    if (is_open && !atomic_load_explicit(&current->shared->was_replaced, memory_order_relaxed))
+        return 0;
+    int code = open_live_session(&client->name, 0, &fresh);
+    if (code == 0 && is_open &&
+        (fresh->segment.id == current->segment.id ||
+         !tsm_same_interface(current->shared, fresh->shared)))
+        tsm_session_release(fresh);
+    else if (code == 0)
+        change_session(client, fresh);
+    else if (!is_open && code != -ENOENT)
+        return code;
+    else if (!is_open)
+        return tsm_fail(EOWNERDEAD, "'%s' (pid %d) %s, and no new server has its name; start one",
+                        client->name.text, current->shared->pid, tsm_server_fate(current->shared));
+    return 0;
+}
+
+static const char *description_of(const struct tsm_session *session)
+{
+    const char *text = session->shared->description;
+    return text[TENSHM_MAX_DESCRIPTION] ? "" : text;
+}
+
+const char *tenshm_client_description(const struct tenshm_client *client)
+{
+    return description_of(client->session);
+}
+
+uint64_t tenshm_client_describe(struct tenshm_client *client, char out[TENSHM_MAX_DESCRIPTION + 1])
+{
+    pthread_mutex_lock(&client->mutex);
+    *stpncpy(out, description_of(client->session), TENSHM_MAX_DESCRIPTION) = '\0';
+    uint64_t id = client->session->segment.id;
+    pthread_mutex_unlock(&client->mutex);
+    return id;
+}
+
+uint64_t tenshm_client_server_id(const struct tenshm_client *client)
+{
+    pthread_mutex_t *mutex = (pthread_mutex_t *)&client->mutex;
+    pthread_mutex_lock(mutex);
+    uint64_t id = client->session->segment.id;
+    pthread_mutex_unlock(mutex);
+    return id;
+}

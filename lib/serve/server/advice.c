@@ -1,0 +1,41 @@
+/*
+ * Telling clients how to wait; see client/wait.c. Waking a sleeping client costs the server about
+ * 3 us, which would limit the throughput of a fast engine. So clients yield while batches are
+ * quick. When batches are slow, clients sleep and leave the cores free.
+ */
+#include "serve/server/server.h"
+
+#define QUICK_BATCH (400 * TSM_MICROSECOND)
+#define QUICK_REQUEST (8 * TSM_MICROSECOND) /* Engine time for each request. */
+#define SLOW_BATCHES_TO_SLEEP 4
+#define CLIENT_SPIN_NS (2 * TSM_MILLISECOND)
+/* This is more than a wake costs, so that clients stop sleeping even if all of them have slept. */
+#define SPIN_NS_PER_CLIENT (20 * TSM_MICROSECOND)
+/* Beyond this, the time that clients take to wake is a small part of a batch. */
+#define LONG_BATCH (4 * TSM_MILLISECOND)
+
+/* Clients read the advice at every call, so it is written only when it changes. */
+static void set(_Atomic uint32_t *advice, uint32_t value)
+{
+    if (atomic_load_explicit(advice, memory_order_relaxed) != value)
+        atomic_store_explicit(advice, value, memory_order_relaxed);
+}
+
+void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *batch, int64_t now)
+{
+    /* Leave out the time spent waking clients. Otherwise sleeping clients make batches look slow,
+     * and more of them are told to sleep. */
+    int64_t time = now - batch->started - (server->connections.time_waking - batch->time_waking);
+    bool outweighs_wakes = time >= QUICK_REQUEST * (int64_t)batch->count * server->engine.depth;
+    /* Yielding clients would take cores away from an engine on the host. */
+    bool short_of_cores = server->engine.device == TENSHM_HOST &&
+                          server->connections.count > tsm_max(1, server->cores / 2);
+    bool is_quick = !outweighs_wakes || (!short_of_cores && time < QUICK_BATCH);
+
+    /* With many clients the server often loses its core, so one slow batch proves nothing. */
+    server->slow_batches = is_quick ? 0 : server->slow_batches + 1;
+    bool should_sleep = server->slow_batches >= SLOW_BATCHES_TO_SLEEP;
+    set(&server->shared->spin_ns,
+        should_sleep ? 0 : CLIENT_SPIN_NS + SPIN_NS_PER_CLIENT * server->connections.count);
+    set(&server->shared->wake_early, !short_of_cores && server->pacer.batch_time < LONG_BATCH);
+}

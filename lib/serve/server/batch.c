@@ -1,0 +1,140 @@
+#include "serve/server/batch.h"
+
+#include "core/error.h"
+
+static void add_piece(struct tenshm_batch *batch, struct tsm_connection *connection, uint64_t rows)
+{
+    struct tenshm_piece *piece = &batch->pieces[batch->count];
+    batch->origins[batch->count++] =
+        (struct tsm_piece_origin){.connection = connection, .first_row = connection->rows_started};
+    piece->rows = rows;
+    for (size_t i = 0; i < connection->inputs.count; i++)
+        piece->inputs[i] =
+            connection->input_rows[i] + connection->rows_started * connection->inputs.row_bytes[i];
+    connection->rows_started += rows;
+    connection->batches_running++;
+    batch->rows += rows;
+}
+
+static bool can_join(const struct tenshm_batch *batch, const struct tsm_connection *connection)
+{
+    return !connection->runs_alone && connection->rows <= batch->engine->max_rows - batch->rows &&
+           (batch->engine->any_shape ||
+            tsm_signature_equal(&connection->inputs, &batch->origins[0].connection->inputs));
+}
+
+static struct tsm_connection *end_of(struct tsm_request_queue *queue, bool newest)
+{
+    return newest ? TAILQ_LAST(&queue->list, tsm_request_list) : TAILQ_FIRST(&queue->list);
+}
+
+static void add_others(struct tenshm_batch *batch, uint64_t max_requests, bool newest_first)
+{
+    struct tsm_request_queue *queue = &batch->connections->queue;
+    for (struct tsm_connection *connection = end_of(queue, newest_first), *next;
+         connection && batch->count < max_requests && batch->rows < batch->engine->max_rows;
+         connection = next) {
+        next = newest_first ? TAILQ_PREV(connection, tsm_request_list, in_queue)
+                            : TAILQ_NEXT(connection, in_queue);
+        if (!can_join(batch, connection)) {
+            if (queue->keeps_order)
+                return;
+        } else if (tsm_queue_take(batch->connections, connection)) {
+            add_piece(batch, connection, connection->rows);
+        }
+    }
+}
+
+bool tsm_batch_form(struct tenshm_batch *batch, uint64_t max_requests, int64_t now)
+{
+    struct tsm_request_queue *queue = &batch->connections->queue;
+    bool newest_first = tsm_queue_prefers_newest(queue, now);
+    struct tsm_connection *first = end_of(queue, newest_first);
+    if (!tsm_queue_take(batch->connections, first))
+        return false;
+    uint64_t max_rows = batch->engine->max_rows;
+    batch->count = batch->rows = 0;
+    batch->is_slow = first->runs_alone;
+    add_piece(batch, first, tsm_min(first->rows - first->rows_started, max_rows));
+    if (first->rows_started < first->rows)
+        tsm_queue_add(queue, first);
+    if (first->rows <= max_rows && !first->runs_alone && !batch->engine->unbatched)
+        add_others(batch, tsm_min(max_requests, TENSHM_MAX_PIECES), newest_first);
+    for (size_t i = 0; i < first->inputs.count; i++)
+        tsm_array_from_spec(&first->inputs.specs[i], batch->rows, &batch->inputs[i]);
+    return true;
+}
+
+static void drop_details(struct tenshm_batch *batch)
+{
+    free((void *)batch->details.data);
+    batch->details = (struct tenshm_bytes){0};
+}
+
+void tenshm_batch_explain(struct tenshm_batch *batch, const void *details, size_t size)
+{
+    drop_details(batch);
+    void *copy = size ? malloc(size) : NULL;
+    if (copy)
+        batch->details = (struct tenshm_bytes){memcpy(copy, details, size), size};
+}
+
+void tenshm_batch_count_slow(struct tenshm_batch *batch)
+{
+    batch->is_slow = true;
+}
+
+int tsm_batch_start(struct tenshm_batch *batch)
+{
+    for (size_t i = 0; i < batch->count; i++)
+        batch->origins[i].is_declared = false;
+    TSM_TRY(batch->engine->start(batch->engine->context, batch));
+    for (size_t i = 0; i < batch->count; i++)
+        if (!batch->origins[i].is_declared)
+            return tsm_fail(EINVAL, "the engine gave no answer");
+    return 0;
+}
+
+void tsm_batch_put_back(struct tenshm_batch *batch)
+{
+    drop_details(batch);
+    while (batch->count > 0) {
+        struct tsm_connection *connection = batch->origins[--batch->count].connection;
+        connection->runs_alone = true;
+        connection->is_declared = false;
+        connection->rows_started = connection->batches_running = 0;
+        tsm_queue_add_first(&batch->connections->queue, connection);
+    }
+}
+
+static void fail_request(struct tenshm_batch *batch, struct tsm_connection *connection, int code)
+{
+    if (connection->code < 0)
+        return;
+    tsm_connection_fail(connection, code);
+    /* Details come only from start(), and a batch whose start() fails here has one request. */
+    connection->details = batch->details;
+    batch->details = (struct tenshm_bytes){0};
+}
+
+void tsm_batch_finish(struct tenshm_batch *batch, int code, uint64_t version, int64_t now)
+{
+    struct tsm_connections *connections = batch->connections;
+    if (batch->is_slow)
+        tsm_counter_add(&connections->shared->counters.slow_rows, batch->rows);
+    for (size_t i = 0; i < batch->count; i++) {
+        struct tsm_connection *connection = batch->origins[i].connection;
+        if (code < 0)
+            fail_request(batch, connection, code);
+        if (--connection->batches_running == 0 && connection->rows_started == connection->rows)
+            tsm_connection_answer(connections, connection, version, now);
+    }
+    drop_details(batch);
+    tsm_connections_wake(connections);
+}
+
+void tsm_batch_close(struct tenshm_batch *batch)
+{
+    drop_details(batch);
+    tsm_served_region_unmap(&batch->joined);
+}

@@ -1,0 +1,109 @@
+#include "serve/server/pacer.h"
+
+#include "core/os/wait.h"
+#include "core/util.h"
+
+#define LONGEST_GAP (5 * TSM_MILLISECOND)
+#define SHORTEST_WINDOW (6 * TSM_MILLISECOND)
+/* A pause this long is the callers' own, and says nothing about the plan. */
+#define IDLE_PAUSE (50 * TSM_MILLISECOND)
+/* A plan must win by this much, and loses to the eager one, which never waits, unless it does. */
+#define MARGIN 1.03
+enum { BATCHES_PER_WINDOW = 12, LONGEST_REST = 64 };
+
+void tsm_pacer_note_arrivals(struct tsm_pacer *pacer, uint64_t count, int64_t now)
+{
+    pacer->expected -= tsm_min(pacer->expected, count);
+    pacer->last_event = now;
+}
+
+int64_t tsm_pacer_deadline(const struct tsm_pacer *pacer)
+{
+    return pacer->last_event + tsm_earlier(pacer->batch_time / 2, LONGEST_GAP);
+}
+
+uint64_t tsm_pacer_allow(struct tsm_pacer *pacer, struct tsm_load load, int64_t now)
+{
+    if (now >= tsm_pacer_deadline(pacer))
+        pacer->expected = 0;
+    uint64_t callers = load.queued + load.running + pacer->expected;
+    pacer->most_callers = tsm_max(pacer->most_callers, callers);
+    if (pacer->plan == TSM_EAGER)
+        return load.queued;
+    if (load.batches_running >= pacer->plan)
+        return 0;
+    uint64_t group = (callers + pacer->plan - 1) / pacer->plan;
+    return load.queued >= group || pacer->expected == 0 ? tsm_min(load.queued, group) : 0;
+}
+
+static void end_trial(struct tsm_pacer *pacer, double rate)
+{
+    double needed =
+        pacer->plan == TSM_EAGER ? pacer->best_rate / MARGIN : pacer->best_rate * MARGIN;
+    bool won = rate > needed;
+    if (won && pacer->won_once) {
+        pacer->best = pacer->plan;
+        pacer->best_rate = rate;
+        pacer->rest = 1;
+    }
+    pacer->won_once = won && !pacer->won_once;
+    if (!pacer->won_once && ++pacer->next_to_try > pacer->depth) {
+        pacer->next_to_try = 0;
+        pacer->rest = (unsigned)tsm_min(4ULL * pacer->rest, LONGEST_REST);
+    }
+    pacer->plan = pacer->best;
+    pacer->rested = 0;
+}
+
+static void end_rest_window(struct tsm_pacer *pacer, double rate)
+{
+    pacer->best_rate = pacer->rested == 0 ? rate : (pacer->best_rate + rate) / 2;
+    pacer->rested++;
+    /* Another number of callers is another problem, so the trials begin afresh. */
+    if (2 * pacer->most_callers > 3 * pacer->callers ||
+        3 * pacer->most_callers < 2 * pacer->callers) {
+        pacer->callers = pacer->most_callers;
+        pacer->rest = 1;
+    }
+    if (pacer->most_callers <= 1) {
+        pacer->plan = pacer->best = TSM_EAGER;
+    } else if (pacer->won_once || pacer->rested >= pacer->rest) {
+        if (pacer->next_to_try == pacer->best)
+            pacer->next_to_try = (pacer->best + 1) % (pacer->depth + 1);
+        pacer->plan = pacer->next_to_try;
+    }
+}
+
+static void measure(struct tsm_pacer *pacer, uint64_t rows, int64_t now)
+{
+    /* The first batches of a window were formed under the last plan, or while the groups settled.
+     */
+    unsigned settling = 2 * pacer->depth;
+    if (++pacer->batches <= settling) {
+        pacer->window_start = now;
+        pacer->rows = pacer->most_callers = 0;
+        return;
+    }
+    pacer->rows += rows;
+    if (pacer->batches < settling + BATCHES_PER_WINDOW ||
+        now - pacer->window_start < SHORTEST_WINDOW)
+        return;
+    double rate = (double)pacer->rows / (double)(now - pacer->window_start);
+    if (pacer->plan == pacer->best)
+        end_rest_window(pacer, rate);
+    else
+        end_trial(pacer, rate);
+    pacer->batches = 0;
+}
+
+void tsm_pacer_note_batch(struct tsm_pacer *pacer, uint64_t rows, uint64_t answered,
+                          int64_t started, int64_t now)
+{
+    pacer->batch_time += (now - started - pacer->batch_time) / 4;
+    pacer->expected += answered;
+    pacer->last_event = now;
+    if (started - pacer->last_finish > IDLE_PAUSE)
+        pacer->batches = 0;
+    pacer->last_finish = now;
+    measure(pacer, rows, now);
+}

@@ -1,0 +1,57 @@
+/*
+ * When to start a batch, how many requests to put in it, and how many batches to overlap.
+ *
+ * The *eager* plan starts a batch whenever a lane is free. That suits callers who come as they
+ * please. But callers who call again as soon as they are answered stay split in small batches under
+ * it, because the next batch always starts just before they are back. A plan of *n groups* waits
+ * for them, and deals all callers into n equal batches that overlap.
+ *
+ * Which plan is fastest depends on the engine, the callers' own work and the free cores, in ways
+ * that no formula would get right. So the pacer measures: it now and then runs another plan for a
+ * few milliseconds, and changes to it if that answers more rows a second.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { TSM_EAGER = 0 };
+
+struct tsm_pacer {
+    unsigned depth;
+    unsigned plan; /* TSM_EAGER, or the number of groups. It is `best`, except during a trial. */
+
+    int64_t batch_time; /* A moving average. */
+    uint64_t expected;  /* Callers who were answered just now, and have not come back yet. */
+    int64_t last_event; /* When a caller was last answered or came back. */
+
+    /* The window in which `plan` is being measured. */
+    int64_t window_start, last_finish;
+    unsigned batches;
+    uint64_t rows, most_callers;
+
+    unsigned best, next_to_try;
+    double best_rate;
+    bool won_once;    /* The plan on trial beat `best`, and is to be tried again to make sure. */
+    unsigned rest;    /* Windows between two trials. It grows while the trials lose. */
+    unsigned rested;  /* Windows since the last one. */
+    uint64_t callers; /* How many there were when `rest` was last reset. */
+};
+
+/* What the server has to do, counted in requests. */
+struct tsm_load {
+    uint64_t queued, running;
+    unsigned batches_running;
+};
+
+void tsm_pacer_note_arrivals(struct tsm_pacer *pacer, uint64_t count, int64_t now);
+
+/* A batch of `rows` that started at `started` has ended, and `answered` callers can come back. */
+void tsm_pacer_note_batch(struct tsm_pacer *pacer, uint64_t rows, uint64_t answered,
+                          int64_t started, int64_t now);
+
+/* The most requests that a batch may take now, or 0 if it is better to wait. */
+uint64_t tsm_pacer_allow(struct tsm_pacer *pacer, struct tsm_load load, int64_t now);
+
+/* When the pacer stops waiting for the callers that it expects. */
+int64_t tsm_pacer_deadline(const struct tsm_pacer *pacer);

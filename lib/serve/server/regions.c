@@ -1,0 +1,138 @@
+#include "serve/server/regions.h"
+
+#include <sys/mman.h>
+
+#include "core/error.h"
+#include "data/gpu/gpu.h"
+
+#define MAX_RETIRED_BYTES (256 * TSM_MIB)
+#define MAX_RETIRED_REGIONS 1024
+/* Unpinning takes 0.1 ms, or 2.5 ms for 64 MiB, unless it has to wait for a kernel. */
+#define LONGEST_UNPINNING (5 * TSM_MILLISECOND)
+/* CUDA copies less than this about as fast from pageable memory. */
+#define WORTH_PINNING (64 * 1024)
+
+void tsm_served_region_unmap(struct tsm_served_region *region)
+{
+    TSM_GPU_SCOPE(gpu);
+    if (region->pinned_on != TENSHM_HOST && tsm_gpu_reenter(&gpu, region->pinned_on))
+        gpu.cuda->unpin(region->mapping.base);
+    tsm_region_unmap(&region->mapping);
+    *region = (struct tsm_served_region){0};
+}
+
+static void free_now(const struct tsm_regions *regions, struct tsm_served_region *region)
+{
+    struct tsm_region_bounds bounds = region->mapping.bounds;
+    tsm_served_region_unmap(region);
+    tsm_region_release(regions->segment, bounds);
+}
+
+static void unpin_until(struct tsm_regions *regions, int64_t deadline)
+{
+    while (regions->retired.count > 0 && tsm_now() < deadline) {
+        struct tsm_served_region *region = &regions->retired.items[--regions->retired.count];
+        regions->retired_bytes -= region->mapping.bounds.size;
+        free_now(regions, region);
+    }
+}
+
+void tsm_regions_unpin_some(struct tsm_regions *regions)
+{
+    unpin_until(regions, tsm_now() + LONGEST_UNPINNING);
+}
+
+void tsm_regions_close(struct tsm_regions *regions)
+{
+    unpin_until(regions, TSM_NEVER);
+    free(TSM_TAKE(regions->retired.items));
+}
+
+void tsm_regions_free(struct tsm_regions *regions, struct tsm_served_region *region)
+{
+    if (region->pinned_on == TENSHM_HOST || TSM_APPEND(&regions->retired, *region) < 0) {
+        free_now(regions, region);
+        return;
+    }
+    regions->retired_bytes += region->mapping.bounds.size;
+    *region = (struct tsm_served_region){0};
+    if (regions->retired_bytes > MAX_RETIRED_BYTES || regions->retired.count > MAX_RETIRED_REGIONS)
+        unpin_until(regions, TSM_NEVER);
+}
+
+static int pin(struct tsm_served_region *region, int device, char **on_device)
+{
+    TSM_GPU_SCOPE(gpu);
+    TSM_TRY(tsm_gpu_enter(&gpu, device));
+    TSM_TRY(
+        gpu.cuda->pin(region->mapping.base, region->mapping.bounds.size, true, (void **)on_device));
+    region->pinned_on = device;
+    return 0;
+}
+
+/*
+ * An engine on the host is often a function that copies its inputs to a GPU, which is several times
+ * faster from pinned memory. So inputs are pinned, if that works, in a process that uses a GPU.
+ */
+static int expose(const struct tsm_regions *regions, struct tsm_served_region *region,
+                  bool is_input)
+{
+    if (regions->device != TENSHM_HOST)
+        return pin(region, regions->device, &region->for_engine);
+    region->for_engine = region->mapping.base;
+    int device =
+        is_input && region->mapping.bounds.size >= WORTH_PINNING ? tsm_gpu_in_use() : TENSHM_HOST;
+    if (device != TENSHM_HOST)
+        pin(region, device, &(char *){NULL});
+    return 0;
+}
+
+static int replace(struct tsm_regions *regions, struct tsm_served_region *region,
+                   struct tsm_served_region *fresh, bool is_input)
+{
+    int code = expose(regions, fresh, is_input);
+    if (code < 0) {
+        tsm_served_region_unmap(fresh);
+        return code;
+    }
+    tsm_regions_free(regions, region);
+    *region = *fresh;
+    return 0;
+}
+
+int tsm_regions_adopt_request(struct tsm_regions *regions, struct tsm_served_region *region,
+                              struct tsm_region_bounds bounds)
+{
+    struct tsm_served_region fresh = {0};
+    TSM_TRY(tsm_region_map(&fresh.mapping, regions->segment, bounds));
+    return replace(regions, region, &fresh, true);
+}
+
+int tsm_regions_make_answer(struct tsm_regions *regions, struct tsm_served_region *region,
+                            uint64_t need)
+{
+    struct tsm_region_bounds bounds;
+    struct tsm_served_region fresh = {0};
+    TSM_TRY(tsm_region_place(regions->shared, need, &bounds));
+    int code = tsm_segment_reserve(regions->segment, bounds.offset, bounds.size);
+    if (code == 0)
+        code = tsm_region_map(&fresh.mapping, regions->segment, bounds);
+    if (code == 0)
+        code = replace(regions, region, &fresh, false);
+    if (code < 0)
+        tsm_region_release(regions->segment, bounds);
+    return code;
+}
+
+int tsm_regions_make_private(struct tsm_regions *regions, struct tsm_served_region *region,
+                             uint64_t need)
+{
+    /* Half is added, because batches vary more in size than requests do. */
+    uint64_t size = tsm_round_up(need + need / 2, tsm_page_size());
+    char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED)
+        return tsm_fail_memory();
+    madvise(base, size, MADV_HUGEPAGE);
+    struct tsm_served_region fresh = {.mapping = {.bounds.size = size, .base = base}};
+    return replace(regions, region, &fresh, true);
+}

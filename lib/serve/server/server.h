@@ -1,0 +1,56 @@
+/* A server's handle. server.c creates and closes a server, and loop.c runs it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "core/error.h"
+#include "serve/server/batch.h"
+#include "serve/server/pacer.h"
+
+struct tenshm_server {
+    struct tsm_segment segment;
+    struct tsm_server_shared *shared;
+    char name[sizeof(((struct tsm_name *)0)->text)];
+    unsigned epoch; /* The fork epoch of the process that serves. */
+
+    struct tenshm_engine engine;
+    bool keep_version;
+    uint64_t version; /* The version of the weights that the engine is using. */
+
+    atomic_bool stopping;
+    bool has_thread;
+    pthread_t thread;
+    int thread_code;
+    char thread_message[TSM_ERROR_SIZE];
+
+    int64_t now;      /* The time, as the loop last read it. */
+    bool is_draining; /* The loop has seen `stopping`. */
+    unsigned running; /* The number of batches that are running. */
+    uint64_t running_requests;
+    int64_t busy;          /* The private copy of that counter. */
+    uint64_t slow_batches; /* How many batches in a row have been slow. */
+    struct tsm_pacer pacer;
+    unsigned cores;
+    struct tenshm_batch batches[TENSHM_MAX_DEPTH];
+    struct tsm_connections connections;
+};
+
+/* Update the advice on how clients should wait, from a batch that has just ended. */
+void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *batch, int64_t now);
+
+/* Another server of the same name. All zeros means that there is none. */
+struct tsm_other_server {
+    struct tsm_segment segment;
+    struct tsm_server_shared *shared;
+};
+
+void tsm_other_server_close(struct tsm_other_server *other);
+
+/* Attach to the server that has `name` now, and free the name if that server is dead. */
+void tsm_predecessor_find(struct tsm_other_server *old, const struct tsm_name *name);
+
+/* Once the new server has the name, send the old one's clients to it. */
+void tsm_predecessor_tell(struct tsm_other_server *old);
+
+/* Stop the server if one with the same interface has taken its name. */
+void tsm_server_check_successor(struct tenshm_server *server);
