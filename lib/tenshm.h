@@ -59,7 +59,8 @@
  * library of the same soname. A struct that may gain fields ends in `reserved`, from which they are
  * taken. Start each struct that you fill in from an initialiser, such as {0}, or from zeroed
  * memory: a call refuses one whose `reserved` is not zero, with -EINVAL. In a struct that the
- * library fills in, it is zero. Only a message that you put needs no such care.
+ * library fills in, it is zero. Only a message that you put, and the destination of
+ * tenshm_dataset_gather(), need no such care.
  *
  * ## Errors
  *
