@@ -3,6 +3,7 @@
 if HAVE_PYTHON
 noinst_LTLIBRARIES += lib/python/_core.la
 lib_python__core_la_SOURCES = \
+	lib/python/ext/codec/calls.c \
 	lib/python/ext/codec/decode.c \
 	lib/python/ext/codec/encode.c \
 	lib/python/ext/common/arguments.c \
@@ -12,14 +13,17 @@ lib_python__core_la_SOURCES = \
 	lib/python/ext/common/handle.c \
 	lib/python/ext/common/loans.c \
 	lib/python/ext/common/referents.c \
+	lib/python/ext/common/tensors.c \
 	lib/python/ext/common/wait.c \
 	lib/python/ext/module.c \
+	lib/python/ext/objects/call.c \
 	lib/python/ext/objects/channel.c \
 	lib/python/ext/objects/client.c \
 	lib/python/ext/objects/contents.c \
 	lib/python/ext/objects/dataset.c \
 	lib/python/ext/objects/dict.c \
 	lib/python/ext/objects/dlpack.c \
+	lib/python/ext/objects/form.c \
 	lib/python/ext/objects/pool.c \
 	lib/python/ext/objects/queue.c \
 	lib/python/ext/objects/ring.c \

@@ -10,6 +10,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 import tenshm
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -103,6 +105,25 @@ def when_blocked(function, *args):
     """Call function(*args) on a new thread, as soon as the calling thread is blocked."""
     caller = threading.get_native_id()
     threading.Thread(target=lambda: (wait_until_blocked(caller), function(*args))).start()
+
+
+class Gate:
+    """A function to serve, which notes what it is given, and waits until the gate is opened."""
+
+    def __init__(self):
+        self.seen, self.entered, self.opened = [], threading.Event(), threading.Event()
+
+    def __call__(self, batch):
+        self.seen += list(batch)
+        self.entered.set()
+        assert self.opened.wait(30)
+        return batch
+
+    def block(self, client, value=(0,)):
+        """Give a call that the server has begun, so that later ones wait."""
+        call = client.submit(np.array(value))
+        assert self.entered.wait(30)
+        return call
 
 
 def names():

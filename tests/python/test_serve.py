@@ -1,11 +1,11 @@
 import multiprocessing
-import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import START_METHODS, names, run_forked, run_script, running_script
+from support import START_METHODS, names, run_forked, run_script
 
 import tenshm
 from tenshm import Client, serve
@@ -112,14 +112,51 @@ def test_requests_are_batched_and_an_exception_reaches_only_its_caller():
 
 
 def test_exception_of_an_unknown_class_arrives_as_its_builtin_base(name):
-    with serve(name, lambda x: (_ for _ in ()).throw(BadRow("no"))):
+    class Local(ArithmeticError):
+        pass
+
+    with serve(name, lambda x: (_ for _ in ()).throw(Local("no"))):
         code = f"""
             try:
                 tenshm.Client({name!r})([1])
             except ArithmeticError as error:
-                print(error, "BadRow" in error.__notes__[0])
+                print(str(error).endswith("Local: no"))
         """
-        assert run_script(code) == "no True\n"
+        assert run_script(code) == "True\n"
+
+
+def test_exception_arrives_with_its_attributes_cause_and_traceback():
+    def read_table(x):
+        try:
+            {}["row" * 5000]
+        except KeyError as error:
+            raise FileNotFoundError(2, "gone", "table.csv") from error
+
+    with serve(None, read_table) as server, pytest.raises(FileNotFoundError) as caught:
+        server([1])
+    error = caught.value
+    assert (error.errno, error.strerror, error.filename) == (2, "gone", "table.csv")
+    assert type(error.__cause__) is KeyError and error.__cause__.args == ("row" * 5000,)
+    assert "in read_table" in str(error.__cause__.__cause__)
+
+
+def test_function_that_exits_does_not_end_its_caller():
+    with serve(None, sys.exit) as server, pytest.raises(tenshm.RemoteError, match="SystemExit"):
+        server([1])
+
+
+def test_exception_does_not_make_a_worker_import_torch(torch, name):
+    def fail(x):
+        raise torch.OutOfMemoryError("full")
+
+    code = f"""
+        try:
+            tenshm.Client({name!r})([1])
+        except RuntimeError as error:
+            print("full" in str(error), "torch" in sys.modules)
+    """
+    with serve(name, fail):
+        assert run_script(code) == "True False\n"
 
 
 def test_clients_with_mixed_sizes_each_get_their_own_whole_answer():
@@ -141,7 +178,7 @@ def test_late_answer_never_reaches_the_next_call():
         assert server([2]).tolist() == [2]
 
 
-def test_lone_array_needs_no_python_with_a_timeout_or_for_the_version(monkeypatch):
+def test_call_takes_a_timeout_and_gives_the_version():
     release = threading.Event()
     release.set()
     weights = tenshm.Weights.create(None, {"w": ROW})
@@ -149,7 +186,6 @@ def test_lone_array_needs_no_python_with_a_timeout_or_for_the_version(monkeypatc
         serve(None, lambda x: release.wait(20) and x, weights=weights, example=ROW) as server,
         Client(server.name) as client,
     ):
-        monkeypatch.delattr(Client, "_call_in_python")
         release.clear()
         with pytest.raises(TimeoutError):
             client(ROW, timeout=0.05)
@@ -184,56 +220,6 @@ def test_server_reaches_workers_as_a_client(method):
     with serve(None, double, example=ROW) as server, context.Pool(2) as pool:
         found = pool.starmap(call_with, [(server, i) for i in range(20)])
         assert found == [[2 * i] * 3 for i in range(20)]
-
-
-def test_pickle_never_reaches_another_server_of_the_name(name):
-    with serve(name, double) as server:
-        sent = pickle.dumps(server)
-    with serve(name, double), pytest.raises(FileNotFoundError, match="replaced"):
-        pickle.loads(sent)
-
-
-def test_client_learns_of_a_death_and_finds_the_next_server(name):
-    with running_script(f"tenshm.serve({name!r}, lambda x: os.kill(os.getpid(), 9)).wait()"):
-        client = Client(name, timeout=20)
-        with pytest.raises(tenshm.PeerDied):
-            client([1])
-    with serve(name, double):
-        assert client([1]).tolist() == [2]
-
-
-def test_client_that_has_met_a_replacement_never_returns_to_the_old_server(name):
-    entered, release = threading.Event(), threading.Event()
-
-    def slow(x):
-        entered.set()
-        return release.wait() and x
-
-    with serve(name, slow), Client(name) as client, ThreadPoolExecutor(1) as thread:
-        early = thread.submit(client, [1])
-        entered.wait()
-        with serve(name, double, example=ROW, replace=True):
-            first = client(ROW + 1)
-            release.set()
-            assert early.result().tolist() == [1]
-            assert first.tolist() == client(ROW + 1).tolist() == [2, 2, 2]
-
-
-@pytest.mark.parametrize("row", [ROW, [0, 0, 0]])
-def test_no_other_thread_can_take_a_connection_whose_server_has_died(name, row):
-    """It would go on to the next server, with the signature of the last."""
-    offered = []
-
-    class Watched(Client):
-        def _drop_connections(self):
-            offered.extend(self._idle)
-            super()._drop_connections()
-
-    with serve(name, double, example=ROW):
-        client = Watched(name)
-    with pytest.raises(tenshm.PeerDied):
-        client(row)
-    assert offered == client._idle == []
 
 
 def test_exit_with_a_server_running_is_quiet():

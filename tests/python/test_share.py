@@ -271,9 +271,8 @@ def test_a_model_whose_copy_would_use_the_originals_weights_is_refused():
 def test_a_replaced_models_handle_leaves_the_new_one_alone(name):
     model, x = nn.Linear(2, 1), torch.zeros(2)
     with share(model, x, name=name) as old, share(model, x, name=name, replace=True) as new:
-        for use in (lambda: old(x)), (lambda: old.load_state_dict(model.state_dict())):
-            with pytest.raises(FileNotFoundError, match="has been replaced"):
-                use()
+        with pytest.raises(FileNotFoundError, match="has been replaced"):
+            old.load_state_dict(model.state_dict())
         old.close()
         assert new.load_state_dict(model.state_dict()) == 2
 

@@ -36,6 +36,24 @@ static inline void drop_reference(PyObject **object)
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
+/* Give an attribute of a module, which is imported the first time. `*cache` owns the reference. */
+static inline PyObject *import_attribute(const char *module, const char *name, PyObject **cache)
+{
+    if (!*cache) {
+        OWNED PyObject *imported = PyImport_ImportModule(module);
+        *cache = imported ? PyObject_GetAttrString(imported, name) : NULL;
+    }
+    return *cache;
+}
+
+/* As PyObject_GetAttrString(), but several times as fast, since `*cache` keeps the name. */
+static inline PyObject *get_attribute(PyObject *object, const char *name, PyObject **cache)
+{
+    if (!*cache && !(*cache = PyUnicode_InternFromString(name)))
+        return NULL;
+    return PyObject_GetAttr(object, *cache);
+}
+
 /* Each file adds its types and functions to the module through one of these. */
 bool errors_init(PyObject *module);
 bool loans_init(PyObject *module);
@@ -46,6 +64,8 @@ bool strings_init(PyObject *module);
 bool referents_init(PyObject *module);
 bool dataset_init(PyObject *module);
 bool weights_init(PyObject *module);
+bool form_init(PyObject *module);
+bool call_init(PyObject *module);
 bool serve_init(PyObject *module);
 bool client_init(PyObject *module);
 bool device_init(PyObject *module);

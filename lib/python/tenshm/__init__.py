@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from ._channels.channel import Ring as Ring
     from ._channels.dict import Dict as Dict
     from ._channels.manager import Manager as Manager
+    from ._core import Call as Call
     from ._core import InvalidInput as InvalidInput
     from ._core import PeerDied as PeerDied
     from ._core import View as View
     from ._core import __version__ as __version__
     from ._core import remove as remove
+    from ._core import wait as wait
     from ._data.dataset import Dataset as Dataset
     from ._data.records import Records as Records
     from ._data.weights import Weights as Weights
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from ._pool.results import AsyncResult as AsyncResult
     from ._pool.results import Future as Future
     from ._pool.results import WorkerDied as WorkerDied
-    from ._serving.client import Answer as Answer
+    from ._serving.caller import Answer as Answer
     from ._serving.client import Client as Client
     from ._serving.server import Server as Server
     from ._serving.server import serve as serve
@@ -39,7 +41,7 @@ _EXPORTS = {
     "_channels.channel": ["JoinableQueue", "Queue", "Ring"],
     "_channels.dict": ["Dict"],
     "_channels.manager": ["Manager"],
-    "_core": ["InvalidInput", "PeerDied", "View", "__version__", "remove"],
+    "_core": ["Call", "InvalidInput", "PeerDied", "View", "__version__", "remove", "wait"],
     "_data.dataset": ["Dataset"],
     "_data.records": ["Records"],
     "_data.weights": ["Weights"],
@@ -47,7 +49,8 @@ _EXPORTS = {
     "_handle": ["ObjectInfo", "objects", "rank"],
     "_pool.pool": ["Pool"],
     "_pool.results": ["AsyncResult", "Future", "WorkerDied"],
-    "_serving.client": ["Answer", "Client"],
+    "_serving.caller": ["Answer"],
+    "_serving.client": ["Client"],
     "_serving.server": ["Server", "serve"],
     "_serving.shared_model": ["SharedModel"],
     "_train": ["Trial", "train"],

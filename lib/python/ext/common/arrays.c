@@ -61,6 +61,66 @@ bool borrow_buffer(PyObject *object, Py_buffer *buffer, struct tenshm_array *arr
     return true;
 }
 
+/* The start of what `__array_struct__` gives. NumPy fills it in half the time of a buffer. */
+struct array_interface {
+    int two, ndim;
+    char kind;
+    int itemsize, flags;
+    Py_intptr_t *shape, *strides;
+    void *data;
+};
+enum { ARRAY_CONTIGUOUS = 0x1, ARRAY_NOT_SWAPPED = 0x200 };
+
+static PyObject *interface_of(PyObject *array, const struct array_interface **out)
+{
+    static PyObject *name;
+    OWNED PyObject *capsule = get_attribute(array, "__array_struct__", &name);
+    *out = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    return *out ? TSM_TAKE(capsule) : NULL;
+}
+
+static enum tenshm_dtype interface_dtype(const struct array_interface *interface)
+{
+    static const uint8_t by_kind_and_size['v' - 'a'][9] = {
+        ['b' - 'a'] = {[1] = TENSHM_BOOL},
+        ['c' - 'a'] = {[8] = TENSHM_C64},
+        ['f' - 'a'] = {[2] = TENSHM_F16, [4] = TENSHM_F32, [8] = TENSHM_F64},
+        ['i' - 'a'] = {[1] = TENSHM_I8, [2] = TENSHM_I16, [4] = TENSHM_I32, [8] = TENSHM_I64},
+        ['u' - 'a'] = {[1] = TENSHM_U8, [2] = TENSHM_U16, [4] = TENSHM_U32, [8] = TENSHM_U64},
+    };
+    unsigned kind = interface->kind - 'a', size = interface->itemsize;
+    return kind < TSM_COUNT(by_kind_and_size) && size <= 8 ? by_kind_and_size[kind][size] : 0;
+}
+
+static bool is_numpy(PyObject *object)
+{
+    static PyObject *ndarray, *scalar;
+    if (!import_attribute("numpy", "ndarray", &ndarray) ||
+        !import_attribute("numpy", "generic", &scalar))
+        return false;
+    return (PyObject *)Py_TYPE(object) == ndarray ||
+           PyObject_TypeCheck(object, (PyTypeObject *)scalar);
+}
+
+PyObject *ndarray_borrow(PyObject *object, struct tenshm_array *out)
+{
+    const int plain = ARRAY_CONTIGUOUS | ARRAY_NOT_SWAPPED;
+    const struct array_interface *interface;
+    OWNED PyObject *capsule = is_numpy(object) ? interface_of(object, &interface) : NULL;
+    if (!capsule) {
+        PyErr_Clear();
+        return NULL;
+    }
+    if ((interface->flags & plain) != plain || interface->ndim > TENSHM_MAX_DIMS ||
+        !(out->dtype = interface_dtype(interface)))
+        return NULL;
+    out->ndim = (unsigned)interface->ndim;
+    for (unsigned i = 0; i < out->ndim; i++)
+        out->shape[i] = (uint64_t)interface->shape[i];
+    out->data = interface->data;
+    return TSM_TAKE(capsule);
+}
+
 static bool borrow_offsets(PyObject *object, Py_buffer *buffer, struct tenshm_array *array)
 {
     if (PyObject_GetBuffer(object, buffer, PyBUF_C_CONTIGUOUS) < 0)
@@ -123,21 +183,24 @@ PyObject *shape_tuple(const struct tenshm_array *array)
     return TSM_TAKE(shape);
 }
 
-/* Call numpy.ndarray(shape, dtype, memory, offset), without the last two if `memory` is NULL. */
+/* Call numpy.ndarray(shape, dtype, memory, offset), or numpy.empty() if `memory` is NULL. */
 static PyObject *new_ndarray(const struct tenshm_array *like, PyObject *memory, PyObject *offset)
 {
-    static PyObject *ndarray, *dtypes[TSM_COUNT(formats)];
+    static PyObject *ndarray, *empty, *make_dtype, *dtypes[TSM_COUNT(formats)];
     PyObject **dtype = &dtypes[like->dtype];
     if (!*dtype) {
         const char *code = like->dtype == TENSHM_C64 ? "F" : formats[like->dtype];
-        OWNED PyObject *numpy = PyImport_ImportModule("numpy");
-        if (!numpy || !(ndarray = PyObject_GetAttrString(numpy, "ndarray")) ||
-            !(*dtype = PyObject_CallMethod(numpy, "dtype", "s", code)))
+        if (!import_attribute("numpy", "ndarray", &ndarray) ||
+            !import_attribute("numpy", "empty", &empty) ||
+            !import_attribute("numpy", "dtype", &make_dtype) ||
+            !(*dtype = PyObject_CallFunction(make_dtype, "s", code)))
             return NULL;
     }
     OWNED PyObject *shape = shape_tuple(like);
-    return shape ? PyObject_CallFunctionObjArgs(ndarray, shape, *dtype, memory, offset, NULL)
-                 : NULL;
+    if (!shape)
+        return NULL;
+    return PyObject_CallFunctionObjArgs(memory ? ndarray : empty, shape, *dtype, memory, offset,
+                                        NULL);
 }
 
 PyObject *array_over(const struct tenshm_array *like, PyObject *memory, size_t offset)
@@ -167,10 +230,10 @@ PyObject *array_allocate(const struct tenshm_array *like, void **data)
         return block ? array_over(like, block, 0) : NULL;
     }
     OWNED PyObject *array = new_ndarray(like, NULL, NULL);
-    Py_buffer buffer;
-    if (!array || PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0)
+    const struct array_interface *interface;
+    OWNED PyObject *capsule = array ? interface_of(array, &interface) : NULL;
+    if (!capsule)
         return NULL;
-    *data = buffer.buf;
-    PyBuffer_Release(&buffer);
+    *data = interface->data;
     return TSM_TAKE(array);
 }

@@ -1,75 +1,130 @@
 /* _core.Server: a server whose engine calls a Python function for each batch. */
 #include "python/ext/objects/server.h"
+#include "python/ext/codec/calls.h"
 #include "python/ext/common/handle.h"
 
-PyObject *allocate_all(const struct tenshm_array *arrays, size_t count, void **data)
+int fail_batch(struct tenshm_batch *batch)
 {
-    OWNED PyObject *names = PyTuple_New((Py_ssize_t)count);
-    OWNED PyObject *values = PyTuple_New((Py_ssize_t)count);
-    if (!names || !values)
-        return NULL;
-    for (size_t i = 0; i < count; i++) {
-        OWNED PyObject *name = lenient_text(arrays[i].name);
-        PyObject *value = name ? array_allocate(&arrays[i], &data[i]) : NULL;
-        if (!value)
-            return NULL;
-        PyTuple_SetItem(names, (Py_ssize_t)i, TSM_TAKE(name));
-        PyTuple_SetItem(values, (Py_ssize_t)i, value);
-    }
-    return PyTuple_Pack(2, names, values);
+    static PyObject *describe;
+    OWNED PyObject *error = take_exception();
+    OWNED PyObject *pair = import_attribute("tenshm._serving.errors", "describe", &describe)
+                               ? PyObject_CallFunctionObjArgs(describe, error, NULL)
+                               : NULL;
+    const char *line = "the server's function failed", *details;
+    Py_ssize_t size;
+    if (pair && PyArg_ParseTuple(pair, "sy#", &line, &details, &size))
+        tenshm_batch_explain(batch, details, (size_t)size);
+    PyErr_Clear();
+    tenshm_error_set("%s", line);
+    return FUNCTION_RAISED;
 }
 
 /* Join the requests of a batch into new arrays, which the function may change or keep. */
-static PyObject *copy_inputs(const struct tenshm_batch *batch)
+static PyObject *copy_inputs(struct form *form, const struct tenshm_batch *batch)
 {
     size_t count, piece_count;
     const struct tenshm_array *inputs = tenshm_batch_inputs(batch, &count);
     const struct tenshm_piece *pieces = tenshm_batch_pieces(batch, &piece_count);
-    void *data[TENSHM_MAX_CALL_ARRAYS];
-    PyObject *copies = allocate_all(inputs, count, data);
-    for (size_t i = 0; copies && i < count; i++) {
-        struct tenshm_array part = inputs[i];
-        char *to = data[i];
-        for (size_t k = 0; k < piece_count; k++) {
-            part.shape[0] = pieces[k].rows;
-            to = mempcpy(to, pieces[k].inputs[i], tenshm_array_bytes(&part));
-        }
+    INCOMING(copies);
+    for (size_t i = 0; i < count; i++) {
+        void *to;
+        if (!incoming_add(&copies, array_allocate(&inputs[i], &to)))
+            return NULL;
+        uint64_t rows = inputs[i].shape[0];
+        uint64_t row_bytes = rows ? tenshm_array_bytes(&inputs[i]) / rows : 0;
+        for (size_t k = 0; k < piece_count; k++)
+            to = mempcpy(to, pieces[k].inputs[i], pieces[k].rows * row_bytes);
     }
-    return copies;
+    return form_nest(form, inputs, &copies);
 }
 
-int call_for_entries(PyObject *function, PyObject *args, PyObject **result, struct borrowed *out)
+static int compute_arrays(const struct python_engine *engine, struct tenshm_batch *batch)
 {
-    *result = args ? PyObject_CallObject(function, args) : NULL;
-    if (*result && !PyUnicode_Check(*result) && borrow_entries(*result, out))
-        return 0;
-
-    OWNED PyObject *problem = PyErr_Occurred() ? take_exception() : Py_XNewRef(*result);
-    OWNED PyObject *text = PyObject_Str(problem);
-    const char *utf8 = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
-    PyErr_Clear();
-    tenshm_error_set("%s", utf8 ? utf8 : "the server's function failed");
-    return -ECANCELED;
+    OWNED PyObject *inputs = copy_inputs(engine->form, batch);
+    OWNED PyObject *result =
+        inputs ? PyObject_CallFunctionObjArgs(engine->function, inputs, NULL) : NULL;
+    if (!result)
+        return fail_batch(batch);
+    OUTGOING(outputs);
+    if (!form_match(engine->form, result, &outputs)) {
+        size_t count;
+        uint64_t rows = tenshm_batch_inputs(batch, &count)->shape[0];
+        PyObject *form = &engine->form->ob_base;
+        if (!outgoing_adopt(&outputs, PyObject_CallMethod(form, "flatten", "Ok", result, rows)))
+            return fail_batch(batch);
+    }
+    return tenshm_batch_answer(batch, outputs.arrays, outputs.count);
 }
 
-static int compute(PyObject *function, struct tenshm_batch *batch)
+static PyObject *decode_items(PyObject *form, struct tenshm_batch *batch, size_t item_count)
 {
-    OWNED PyObject *inputs = copy_inputs(batch);
-    OWNED PyObject *result = NULL;
-    BORROWED struct borrowed outputs = {0};
-    int code = call_for_entries(function, inputs, &result, &outputs);
-    return code < 0 ? code : tenshm_batch_answer(batch, outputs.arrays, outputs.count);
+    OWNED PyObject *items = PyList_New(0);
+    for (size_t i = 0; items && i < item_count; i++) {
+        size_t count;
+        const struct tenshm_array *arrays = tenshm_batch_piece_inputs(batch, i, &count);
+        OWNED PyObject *item = object_row_decode(arrays, count, form, false);
+        if (!item || PyList_Append(items, item) < 0)
+            return NULL;
+    }
+    return TSM_TAKE(items);
 }
 
-struct python_engine {
-    PyObject *function;
-    struct handle *weights; /* Optional. The engine counts as a user, which keeps it open. */
-};
+/* Give the function's results as a tuple, which it cannot change while they are being encoded. */
+static PyObject *check_results(PyObject *results, size_t count)
+{
+    if (PyUnicode_Check(results) || PyBytes_Check(results) ||
+        PyObject_HasAttrString(results, "keys") ||
+        !(PySequence_Check(results) || PyIter_Check(results)))
+        return PyErr_Format(PyExc_TypeError, "the function must give a list, and gave a %R",
+                            Py_TYPE(results));
+    OWNED PyObject *tuple = PySequence_Tuple(results);
+    if (tuple && (size_t)Py_SIZE(tuple) != count)
+        return PyErr_Format(PyExc_ValueError,
+                            "the function gave %zd results for %zu items; give one for each",
+                            Py_SIZE(tuple), count);
+    return TSM_TAKE(tuple);
+}
+
+static int answer_items(PyObject *form, struct tenshm_batch *batch, PyObject *results)
+{
+    PyObject *lending[TENSHM_MAX_PIECES];
+    size_t lending_count = 0;
+    int code = 0;
+    for (Py_ssize_t i = 0; code == 0 && i < Py_SIZE(results); i++) {
+        OBJECT_ROW(row);
+        if (!object_row_encode(&row, form, PyTuple_GetItem(results, i))) {
+            code = fail_batch(batch);
+            break;
+        }
+        if (row.message.tag == TAG_LENDING)
+            lending[lending_count++] = Py_NewRef(row.message.packed);
+        code = tenshm_batch_answer_piece(batch, i, row.arrays, TSM_COUNT(row.arrays));
+    }
+    for (size_t i = 0; i < lending_count; i++) {
+        if (code < 0) /* No caller will see these answers. */
+            end_loans(lending[i], TAG_LENDING);
+        Py_DECREF(lending[i]);
+    }
+    return code;
+}
+
+static int compute_objects(const struct python_engine *engine, struct tenshm_batch *batch)
+{
+    size_t count;
+    tenshm_batch_pieces(batch, &count);
+    PyObject *form = &engine->form->ob_base;
+    OWNED PyObject *items = decode_items(form, batch, count);
+    OWNED PyObject *given =
+        items ? PyObject_CallFunctionObjArgs(engine->function, items, NULL) : NULL;
+    OWNED PyObject *results = given ? check_results(given, count) : NULL;
+    return results ? answer_items(form, batch, results) : fail_batch(batch);
+}
 
 static int engine_start(void *context, struct tenshm_batch *batch)
 {
+    const struct python_engine *engine = context;
     PyGILState_STATE state = PyGILState_Ensure();
-    int code = compute(((struct python_engine *)context)->function, batch);
+    int code = (engine->form->carries_objects ? compute_objects : compute_arrays)(engine, batch);
     PyGILState_Release(state);
     return code;
 }
@@ -79,6 +134,7 @@ static void engine_destroy(void *context)
 {
     TSM_AUTO_FREE struct python_engine *engine = context;
     Py_DECREF(engine->function);
+    Py_DECREF(&engine->form->ob_base);
     if (engine->weights) {
         handle_leave(engine->weights);
         Py_DECREF(&engine->weights->ob_base);
@@ -90,7 +146,8 @@ static void server_release(struct handle *handle)
     tenshm_server_close(handle->pointer);
 }
 
-static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject *weights)
+static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject *form,
+                        PyObject *weights)
 {
     TSM_AUTO_FREE struct python_engine *engine = calloc(1, sizeof(*engine));
     if (!engine)
@@ -104,24 +161,31 @@ static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject 
         out->weights = engine->weights->pointer;
     }
     engine->function = Py_NewRef(function);
+    engine->form = (struct form *)Py_NewRef(form);
+    out->any_shape = engine->form->carries_objects != 0;
     out->context = TSM_TAKE(engine);
     return true;
 }
 
-/* create(name, function, weights, max_rows, batch, flags, description, graphs=None) */
-static PyObject *server_create(PyObject *type, PyObject *args)
+static PyObject *server_create(PyObject *type, PyObject *args, PyObject *keywords)
 {
+    static char *names[] = {"name",    "function", "form",        "weights",   "max_rows",
+                            "batch",   "flags",    "description", "interface", "max_waiting",
+                            "retries", "stateful", "graphs",      NULL};
     const char *name;
-    PyObject *function, *weights, *graphs = Py_None;
-    int batch;
+    PyObject *function, *form, *weights, *graphs = Py_None;
+    int batch, stateful = false;
     struct tenshm_server_options options = {0};
     struct tenshm_engine engine = {.start = engine_start, .destroy = engine_destroy};
-    if (!PyArg_ParseTuple(args, "zOOkpIs|O", &name, &function, &weights, &engine.max_rows, &batch,
-                          &options.flags, &options.description, &graphs) ||
-        !engine_init(&engine, function, weights))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "zOO!OkpIsskI|pO", names, &name, &function,
+                                     form_type, &form, &weights, &engine.max_rows, &batch,
+                                     &options.flags, &options.description, &options.interface,
+                                     &options.max_waiting, &options.retries, &stateful, &graphs) ||
+        !engine_init(&engine, function, form, weights))
         return NULL;
     engine.unbatched = !batch;
-    if (graphs != Py_None && !graph_engine_init(&engine, function, graphs))
+    options.stateful = stateful;
+    if (graphs != Py_None && !graph_engine_init(&engine, graphs))
         return NULL;
     struct tenshm_server *server;
     int code = tenshm_server_create(name, &engine, &options, &server);
@@ -150,14 +214,19 @@ static PyObject *server_stats(PyObject *Py_UNUSED(type), PyObject *args)
         return NULL;
     struct tenshm_server_stats stats = {0};
     int code = tenshm_server_stats(name, &stats);
-    return code < 0 ? raise_code(code)
-                    : Py_BuildValue("{sksksksksksk}", "requests", stats.requests, "failures",
-                                    stats.failures, "rows", stats.rows, "batches", stats.batches,
-                                    "version", stats.version, "clients", stats.clients);
+    if (code < 0)
+        return raise_code(code);
+#define FIELD(field) #field, stats.field
+    return Py_BuildValue("{sk sk sk sk sk sk sk sd sk sk sk sk sd sd}", FIELD(requests),
+                         FIELD(failures), FIELD(rows), FIELD(batches), FIELD(version),
+                         FIELD(clients), FIELD(waiting), FIELD(oldest_wait), FIELD(timeouts),
+                         FIELD(cancelled), FIELD(refused), FIELD(slow_rows), FIELD(seconds),
+                         FIELD(busy_seconds));
+#undef FIELD
 }
 
 static PyMethodDef server_methods[] = {
-    {"create", server_create, METH_VARARGS | METH_CLASS},
+    {"create", METHOD(server_create), METH_VARARGS | METH_KEYWORDS | METH_CLASS},
     {"stats", server_stats, METH_VARARGS | METH_CLASS},
     {"run", server_run, METH_NOARGS},
     {"stop", server_stop, METH_NOARGS},

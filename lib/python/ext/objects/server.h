@@ -1,20 +1,20 @@
-/* What server.c shares with client.c and torch/graph-engine.c. */
+/* What server.c shares with torch/graph-engine.c. */
 #pragma once
 
-#include "python/ext/common/arrays.h"
+#include "python/ext/objects/form.h"
 
-/* Allocate an array like each of `arrays`. Gives the tuple (names, arrays), and addresses in
- * `data`. */
-PyObject *allocate_all(const struct tenshm_array *arrays, size_t count, void **data);
+/* The context of an engine that calls a Python function. */
+struct python_engine {
+    PyObject *function;
+    struct form *form;
+    struct handle *weights; /* Optional. The engine counts as a user, which keeps it open. */
+};
+
+/* Clear the exception that is being raised, attach it to the batch, and give the engine's code. */
+int fail_batch(struct tenshm_batch *batch);
 
 /*
- * Call an engine's Python function, which returns entries or the text of an exception. `*result`
- * owns what `out` points into. `args` may be NULL if an exception is set, and the call then fails.
+ * Turn an engine from server.c into a graph engine, or destroy it. `settings` is the tuple (device,
+ * graphs, mirrors, seed).
  */
-int call_for_entries(PyObject *function, PyObject *args, PyObject **result, struct borrowed *out);
-
-/*
- * Turn the callback engine of `function` into a graph engine, or destroy it. `settings` is the
- * tuple (device, graphs, mirrors, seed).
- */
-bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObject *settings);
+bool graph_engine_init(struct tenshm_engine *engine, PyObject *settings);

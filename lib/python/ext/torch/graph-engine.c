@@ -6,39 +6,40 @@
 #include "python/ext/objects/server.h"
 #include "python/ext/objects/view.h"
 
-/* The Python function for batches that no graph fits, and its latest outputs. */
+/*
+ * The fallback needs its batch to attach an exception to, and the library's graph engine does not
+ * pass that. So the server runs this engine, which notes the batch and passes each call on.
+ */
 struct graph_fallback {
+    struct tenshm_engine graphs;
     struct tenshm_engine callback; /* The engine from server.c, which holds the function. */
-    PyObject *function;            /* Borrowed from `callback`. */
+    struct tenshm_batch *batch;
     struct tenshm_array outputs[TENSHM_MAX_CALL_ARRAYS];
     PyObject *result; /* The function's latest result, which owns the names in `outputs`. */
 };
 
-/* Make the function's arguments, which are the tuple (names, views, stream). */
-static PyObject *device_arguments(const struct tenshm_array *inputs, size_t count, void *stream)
+/* Call function(inputs, stream), which gives entries. */
+static PyObject *call_function(const struct python_engine *engine,
+                               const struct tenshm_array *inputs, size_t count, void *stream)
 {
-    OWNED PyObject *names = PyTuple_New((Py_ssize_t)count);
-    OWNED PyObject *views = PyTuple_New((Py_ssize_t)count);
-    for (size_t i = 0; names && views && i < count; i++) {
-        OWNED PyObject *name = lenient_text(inputs[i].name);
-        PyObject *view = name ? view_new(&inputs[i], Py_None, true) : NULL;
-        if (!view)
+    INCOMING(views);
+    for (size_t i = 0; i < count; i++)
+        if (!incoming_add(&views, view_new(&inputs[i], Py_None, true)))
             return NULL;
-        PyTuple_SetItem(names, (Py_ssize_t)i, TSM_TAKE(name));
-        PyTuple_SetItem(views, (Py_ssize_t)i, view);
-    }
-    return names && views ? Py_BuildValue("OON", names, views, PyLong_FromVoidPtr(stream)) : NULL;
+    OWNED PyObject *nested = form_nest(engine->form, inputs, &views);
+    return nested
+               ? PyObject_CallFunction(engine->function, "ON", nested, PyLong_FromVoidPtr(stream))
+               : NULL;
 }
 
-static int call_function(struct graph_fallback *fallback, const struct tenshm_array *inputs,
-                         size_t count, void *stream, size_t *output_count)
+static int compute_in_python(struct graph_fallback *fallback, const struct tenshm_array *inputs,
+                             size_t count, void *stream, size_t *output_count)
 {
-    OWNED PyObject *arguments = device_arguments(inputs, count, stream);
     Py_CLEAR(fallback->result);
+    fallback->result = call_function(fallback->callback.context, inputs, count, stream);
     BORROWED struct borrowed outputs = {0};
-    int code = call_for_entries(fallback->function, arguments, &fallback->result, &outputs);
-    if (code < 0)
-        return code;
+    if (!fallback->result || !borrow_entries(fallback->result, &outputs))
+        return fail_batch(fallback->batch);
     if (outputs.count > TENSHM_MAX_CALL_ARRAYS) {
         tenshm_error_set("an answer has at most %d arrays; join some", TENSHM_MAX_CALL_ARRAYS);
         return -EINVAL;
@@ -53,17 +54,43 @@ static int compute(void *context, const struct tenshm_array *inputs, size_t coun
 {
     struct graph_fallback *fallback = context;
     PyGILState_STATE state = PyGILState_Ensure();
-    int code = call_function(fallback, inputs, count, stream, output_count);
+    int code = compute_in_python(fallback, inputs, count, stream, output_count);
     PyGILState_Release(state);
     *outputs = fallback->outputs;
     return code;
 }
 
-static void destroy(void *context)
+static void destroy_fallback(void *context)
 {
     TSM_AUTO_FREE struct graph_fallback *fallback = context;
     Py_XDECREF(fallback->result);
     fallback->callback.destroy(fallback->callback.context);
+}
+
+static int start_batch(void *context, struct tenshm_batch *batch)
+{
+    struct graph_fallback *fallback = context;
+    fallback->batch = batch;
+    return fallback->graphs.start(fallback->graphs.context, batch);
+}
+
+static int poll_batch(void *context, struct tenshm_batch *batch)
+{
+    const struct tenshm_engine *graphs = &((struct graph_fallback *)context)->graphs;
+    return graphs->poll(graphs->context, batch);
+}
+
+static int reload(void *context)
+{
+    const struct tenshm_engine *graphs = &((struct graph_fallback *)context)->graphs;
+    return graphs->reload ? graphs->reload(graphs->context) : 0;
+}
+
+/* The library's engine calls destroy_fallback() in turn. */
+static void destroy(void *context)
+{
+    const struct tenshm_engine *graphs = &((struct graph_fallback *)context)->graphs;
+    graphs->destroy(graphs->context);
 }
 
 /* These graphs point into Python objects, which must outlive the list. */
@@ -110,10 +137,10 @@ static bool borrow_graphs(PyObject *tuple, struct graph_list *out)
     return true;
 }
 
-bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObject *settings)
+bool graph_engine_init(struct tenshm_engine *engine, PyObject *settings)
 {
     struct tenshm_graph_options options = {
-        .weights = engine->weights, .compute = compute, .destroy = destroy};
+        .weights = engine->weights, .compute = compute, .destroy = destroy_fallback};
     PyObject *graphs, *mirror_entries;
     TSM_CLEANUP(graph_list_release) struct graph_list list = {0};
     BORROWED struct borrowed mirrors = {0};
@@ -126,15 +153,21 @@ bool graph_engine_init(struct tenshm_engine *engine, PyObject *function, PyObjec
         return !PyErr_Occurred() && PyErr_NoMemory();
     }
     const struct tenshm_engine callback = *engine;
-    *fallback = (struct graph_fallback){.callback = callback, .function = function};
+    *fallback = (struct graph_fallback){.callback = callback};
     options.context = fallback;
     options.graphs = list.graphs;
     options.count = list.count;
     options.mirrors = mirrors.arrays;
     options.mirror_count = mirrors.count;
-    int code = tenshm_graph_engine(&options, engine);
+    int code = tenshm_graph_engine(&options, &fallback->graphs);
     if (code < 0)
         return raise_code(code);
+    *engine = fallback->graphs;
+    engine->context = fallback;
+    engine->start = start_batch;
+    engine->poll = poll_batch;
+    engine->reload = reload;
+    engine->destroy = destroy;
     engine->max_rows = callback.max_rows;
     engine->unbatched = callback.unbatched;
     return true;

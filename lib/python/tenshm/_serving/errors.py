@@ -1,40 +1,51 @@
 """How an exception in a server's function reaches the caller.
 
-The library carries only a line of text with a failure, so the exception is not pickled. The line
-names its class, and the client raises that class if it has it, or else the nearest builtin one.
+A failure has a line of text, which is what a caller in C sees, and details, which are the whole
+exception as _exceptions.py describes it.
 """
 
 from __future__ import annotations
 
-import builtins
-import contextlib
+import io
 import os
+import pickle
 import sys
 import traceback
+from typing import Any
 
-from .._exceptions import RemoteError
+from .. import _exceptions
 
-
-def describe(error: BaseException) -> str:
-    """Give one line with the exception's class, its builtin base, its place and its message."""
-    kind = type(error)
-    base = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-    line = f"{kind.__module__}.{kind.__name__} ({base.__name__}) at {place}: {error}"
-    return line.encode(errors="replace").decode()
+# A worker that has done without one of these must not load it just to raise an exception.
+_FRAMEWORKS = "torch", "jax", "jaxlib", "tensorflow", "cupy"
 
 
-def rebuild(line: str) -> Exception:
-    """Make an exception from a line that describe() gave."""
-    head, _, text = line.partition(": ")
-    with contextlib.suppress(ValueError):
-        qualified, base, _, place = head.split(" ", 3)
-        module, _, name = qualified.rpartition(".")
-        for kind in getattr(sys.modules.get(module), name, None), vars(builtins).get(base[1:-1]):
-            with contextlib.suppress(Exception):
-                if isinstance(kind, type) and issubclass(kind, Exception):
-                    error = kind(text)
-                    error.add_note(f"The server's function raised {name} at {place}.")
-                    return error
-    return RemoteError(line)
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package = module.partition(".")[0]
+        if package in _FRAMEWORKS and package not in sys.modules:
+            raise pickle.UnpicklingError(f"{package} is not imported")
+        return super().find_class(module, name)
+
+
+def _load(packed: bytes) -> Any:
+    return _Unpickler(io.BytesIO(packed)).load()
+
+
+def describe(error: BaseException) -> tuple[str, bytes]:
+    """Give the line and the details."""
+    line = traceback.format_exception_only(error)[0].strip()
+    for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+        line += f" (at {os.path.basename(frame.filename)}:{frame.lineno})"
+    line = line.encode(errors="replace").decode().replace("\0", "")
+    return line, pickle.dumps(_exceptions.describe(error))
+
+
+def rebuild(line: str, details: bytes) -> Exception:
+    """Make the caller's exception. The details are empty if the server had no room for them."""
+    error = _exceptions.rebuild(pickle.loads(details), _load) if details else None
+    if isinstance(error, Exception):
+        return error
+    # The function's SystemExit or KeyboardInterrupt is no reason for the caller to end.
+    stand_in = _exceptions.RemoteError(line)
+    stand_in.__cause__ = error
+    return stand_in

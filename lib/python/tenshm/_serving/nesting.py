@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from .._data import tree
+from .._data.arrays import named_arrays
+from .message import is_frame
 
 # None has no arrays, so it is treated as an empty container of a kind of its own.
 _NONE = "none"
@@ -34,7 +36,7 @@ class Record(dict[str, Any]):
 @functools.cache
 def _namedtuple_type(fields: tuple[str, ...]) -> Any:
     def reduce(self: Any) -> tuple[Any, ...]:
-        return _build, ("namedtuple", fields, list(self))  # pickle cannot find this type by name
+        return build, ("namedtuple", fields, list(self))  # pickle cannot find this type by name
 
     base = collections.namedtuple("base", fields)  # type: ignore[misc]
     return type("Result", (base,), {"__slots__": (), "__reduce__": reduce})
@@ -55,6 +57,8 @@ def _split(value: Any) -> tree.Container | None:
             if not isinstance(key, str):
                 raise TypeError("a shared model's dicts must have str keys")
         return "dict" if type(value) is dict else "record", tuple(value), value.values()
+    if is_frame(value):
+        return _split(named_arrays(value))
     if dataclasses.is_dataclass(value):
         names = tuple(field.name for field in dataclasses.fields(value))
         return "record", names, [getattr(value, name) for name in names]
@@ -65,7 +69,7 @@ def _split(value: Any) -> tree.Container | None:
     return None
 
 
-def _build(kind: str, keys: Sequence[str], children: list[Any]) -> Any:
+def build(kind: str, keys: Sequence[str], children: list[Any]) -> Any:
     if kind == "tuple":
         return tuple(children)
     if kind == "list":
@@ -75,6 +79,24 @@ def _build(kind: str, keys: Sequence[str], children: list[Any]) -> Any:
     if kind == _NONE:
         return None
     return (dict if kind == "dict" else Record)(zip(keys, children, strict=False))
+
+
+def pattern_node(kind: str, keys: Sequence[str], children: list[Any]) -> Any:
+    """Make a container's part of a pattern; see ext/objects/form.h."""
+    if kind == _NONE:
+        return None
+    container = {"tuple": tuple, "namedtuple": tuple, "list": list}.get(kind, dict)
+    return container, None if kind in ("tuple", "list") else tuple(keys), tuple(children)
+
+
+def template_node(kind: str, keys: Sequence[str], children: list[Any]) -> Any:
+    """Make the part of a template that does what build() does."""
+    if kind == _NONE:
+        return None
+    if kind == "namedtuple":
+        return None, tuple(children), functools.partial(tuple.__new__, _namedtuple_type(keys))
+    finish = {"list": list, "record": Record}.get(kind)
+    return None if kind in ("tuple", "list") else tuple(keys), tuple(children), finish
 
 
 def _split_json(part: Any) -> tree.Container | None:
@@ -152,4 +174,4 @@ class Nesting(NamedTuple):
 
     def rebuild(self, arrays: Mapping[str, Any]) -> Any:
         """The reverse of flatten()."""
-        return tree.unflatten(map(arrays.__getitem__, self.names), self.structure, _build)
+        return tree.unflatten(map(arrays.__getitem__, self.names), self.structure, build)

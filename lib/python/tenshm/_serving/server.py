@@ -4,78 +4,165 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
+import operator
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .. import _core
-from .._data.arrays import Entry
+from .._data import tree
 from .._data.weights import Weights
 from .._handle import flags
-from . import errors, message, signature
+from . import message, nesting, signature
 from .client import Client
+from .description import Description
+from .forms import FunctionForm, ObjectForm
+
+_MAX_LIMIT = (1 << 31) - 1
+
+
+class Limits(NamedTuple):
+    """A server's options as the library takes them, where 0 is no limit."""
+
+    max_rows: int
+    max_waiting: int
+    retries: int
+    batch: bool = True
+
+    @classmethod
+    def checked(cls, max_rows: int | None, max_waiting: int | None, retries: int) -> Self:
+        def check(name: str, value: int | None, least: int) -> int:
+            if value is not None and operator.index(value) < least:
+                raise ValueError(f"{name} must be at least {least}")
+            return min(operator.index(value or 0), _MAX_LIMIT)
+
+        return cls(
+            check("max_rows", max_rows, 1),
+            check("max_waiting", max_waiting, 1),
+            check("retries", retries, 0),
+        )
+
+
+class Owner:
+    """A server, and the thread that runs it until it is stopped or replaced."""
+
+    def __init__(
+        self,
+        name: str | None,
+        function: Callable[..., Any],
+        form: _core.Form,
+        description: Description,
+        limits: Limits,
+        *,
+        weights: Weights | None,
+        replace: bool,
+        on_exit: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> None:
+        self.server = _core.Server.create(
+            name,
+            function,
+            form,
+            weights,
+            flags=flags(False, replace),
+            description=description.to_text(),
+            interface=description.interface(),
+            **limits._asdict(),
+            **options,
+        )
+        self.description = description
+        self._pid = os.getpid()
+        self._thread = threading.Thread(
+            target=self._run, args=(on_exit,), name="tenshm-server", daemon=True
+        )
+        atexit.register(self.stop)
+        self._thread.start()
+
+    def _run(self, on_exit: Callable[[], None] | None) -> None:
+        try:
+            self.server.run()
+        finally:
+            self.server.close()
+            if on_exit:
+                on_exit()
+            atexit.unregister(self.stop)
+
+    def is_here(self) -> bool:
+        """False in a forked child."""
+        return self._pid == os.getpid()
+
+    def wait(self, timeout: float | None) -> None:
+        self._thread.join(timeout)
+
+    def stop(self) -> None:
+        if self.is_here():
+            with contextlib.suppress(ValueError):  # it has stopped already
+                self.server.stop()
+            if self._thread is not threading.current_thread():
+                self._thread.join()
 
 
 class Server(Client):
     """What serve() gives. It can be called like a Client, and is one when sent to a worker."""
 
-    def __init__(self, server: _core.Server, weights: Weights | None) -> None:
-        self.name, self.id, self.closed, self._idle = server.name, server.id, False, []
-        self._server = server
-        self._weights = weights
-        self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="tenshm-server", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)
-
-    def _run(self) -> None:
-        try:
-            self._server.run()
-        finally:
-            self._server.close()
-            if self._weights is not None:
-                self._weights._detach_server()
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._know(owner.server.name, owner.server.id, owner.description)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait until another thread closes the server, or for Ctrl-C."""
-        self._thread.join(timeout)
+        """Wait until the server is replaced, another thread closes it, or Ctrl-C."""
+        self._owner.wait(timeout)
 
     def close(self) -> None:
-        """Finish the running batch and stop. In a forked child, only let go of the handle."""
+        """Answer the calls that it has, and stop. In a forked child, only let go of the handle."""
         super().close()
-        atexit.unregister(self.close)
-        if self._pid == os.getpid() and not self._server.closed:
-            self._server.stop()
-            if self._thread is not threading.current_thread():
-                self._thread.join()
+        self._owner.stop()
 
 
-def _compute(
-    function: Callable[[Any], Any], names: tuple[str, ...], arrays: tuple[Any, ...]
-) -> tuple[Entry, ...] | str:
-    """The engine calls this for each batch. It gives the outputs, or describes an exception."""
-    try:
-        return message.to_entries(message.flatten(function(message.rebuild(names, arrays))))
-    except BaseException as error:
-        return errors.describe(error)
+def _example_row(example: Any) -> dict[str, Any]:
+    arrays = message.flatten(example)
+    if message.is_frame(example):
+        if example.empty:
+            raise ValueError("the example is an empty frame; give one with a row")
+        arrays = {name: column[:1].reshape(()) for name, column in arrays.items()}
+    message.to_entries(arrays)  # refuses a dtype that a call cannot carry
+    return arrays
 
 
-def _try_example(function: Callable[[Any], Any], example: dict[str, Any]) -> None:
-    """Call the function once, to warm it up, and so that it fails here and not in a worker."""
-    if all(isinstance(row, np.ndarray) for row in example.values()):
-        batch = tuple(row[np.newaxis].copy() for row in example.values())
-        result = function(message.rebuild(tuple(example), batch))
-        for name, output in message.flatten(result).items():
-            if output.shape[:1] != (1,):
-                array = message.describe_array(name)
-                raise ValueError(
-                    f"for a batch of one row, the function gave {array} the shape "
-                    f"{output.shape}; every output needs a row for each input row"
-                )
+def _try_example(
+    function: Callable[[Any], Any], row: dict[str, Any], form: FunctionForm, make_frame: Any
+) -> None:
+    """Call the function, to warm it up, and so that it fails here and not in a worker."""
+    for rows in 1, 2:  # a second size shows whether a list has an item for each row
+        columns = (np.repeat(array[np.newaxis], rows, 0) for array in row.values())
+        batch = tree.unflatten(columns, message.structure_of(row), nesting.build)
+        result = function(make_frame(batch) if make_frame else batch)
+        if not form.is_ambiguous(result, rows):
+            break
+    for name, output in form.outputs_of(result, rows).items():
+        if output.shape[:1] != (rows,):
+            raise ValueError(
+                f"for a batch of {rows} row(s), the function gave {message.describe_array(name)} "
+                f"the shape {output.shape}; every output needs a row for each input row"
+            )
+    form.flatten(result, rows)  # refuses a dtype that a call cannot carry
+
+
+def _prepare_arrays(
+    function: Callable[[Any], Any], example: Any
+) -> tuple[FunctionForm, signature.Signature | None]:
+    if example is None:
+        return FunctionForm(None), None
+    row = _example_row(example)
+    inputs = signature.of_example(row)
+    make_frame = type(example) if message.is_frame(example) else None
+    form = FunctionForm(inputs, make_frame)
+    if all(isinstance(array, np.ndarray) for array in row.values()):
+        _try_example(function, row, form, make_frame)
+    return form, inputs
 
 
 def serve(
@@ -83,41 +170,52 @@ def serve(
     function: Callable[[Any], Any],
     *,
     example: Any = None,
+    objects: bool = False,
     weights: Weights | None = None,
     max_rows: int | None = None,
     batch: bool = True,
+    max_waiting: int | None = None,
+    retries: int = 0,
     replace: bool = False,
 ) -> Server:
     """Run `function` on a thread of this process, for clients in any process.
 
     The function gets a batch in the form that clients send: a NumPy array, or a tuple or a dict of
-    them. It gives any framework's arrays, in any of those forms, with a row for each row it got.
+    them. It gives any framework's arrays, in any of those forms or a list, with a row for each row
+    it got. With `objects`, each call brings one picklable object. The function then gets a list of
+    those, and gives a list of as many.
 
     `example` is one row. With it clients may send single rows, and get the example's dtypes;
     without it they send batches. `weights` is refreshed between batches, so that the function's
     views of it show one whole version. `max_rows` limits the size of a batch, and
     `batch=False` runs each request alone, for a function whose rows affect each other.
-    """
-    if max_rows is not None and max_rows < 1:
-        raise ValueError("max_rows must be at least 1")
 
-    compute = functools.partial(_compute, function)
-    rows = None if example is None else message.flatten(example)
-    if rows is not None:
-        message.to_entries(rows)  # refuses a dtype that a call cannot carry
-        _try_example(function, rows)
+    While `max_waiting` calls wait, another raises queue.Full. If this process is killed, a
+    successor repeats the calls that were running, up to `retries` times each.
+    """
+    limits = Limits.checked(max_rows, max_waiting, retries)._replace(batch=batch)
+    form: _core.Form
+    if objects:
+        form, inputs = ObjectForm(), None
+        if example is not None:
+            function([example])
+    else:
+        form, inputs = _prepare_arrays(function, example)
+    description = Description.new(name is not None, inputs=inputs, objects=bool(objects))
     with contextlib.ExitStack() as undo:
+        detach = None
         if weights is not None:
             weights._attach_server()
-            undo.callback(weights._detach_server)
-        server = _core.Server.create(
+            detach = undo.callback(weights._detach_server)
+        owner = Owner(
             name,
-            compute,
-            weights,
-            max_rows or 0,
-            batch,
-            flags(False, replace),
-            signature.write(rows),
+            function,
+            form,
+            description,
+            limits,
+            weights=weights,
+            replace=replace,
+            on_exit=detach,
         )
         undo.pop_all()
-    return Server(server, weights)
+    return Server(owner)

@@ -1,59 +1,66 @@
 """A server's signature: the dtype and rank of each input, taken from the server's example.
 
-The server publishes it as JSON in its description. Clients use it to convert their arrays, and to
-tell one row from a batch.
+Clients use it to convert their arrays, and to tell one row from a batch. The server uses it to find
+each array by its name.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import message
 
-# For each input's name, the dtype (None if NumPy lacks it) and the rank of one row.
-Signature = dict[str, tuple[np.dtype[Any] | None, int | None]]
+# For each input's name, the dtype (None for strings, or if NumPy lacks it) and the rank of one row.
+Signature = dict[str, tuple[np.dtype[Any] | None, int]]
 
 
-def read(description: str) -> Signature | None:
-    """Read a server's description.
+def of_example(example: Mapping[str, Any]) -> Signature:
+    def dtype_of(row: Any) -> np.dtype[Any] | None:
+        is_numbers = isinstance(row, np.ndarray) and row.dtype.kind in "biufc"
+        return row.dtype.newbyteorder("=") if is_numbers else None
 
-    The result is None for a Python server with no example, which takes only batches. It is empty
-    for a server with no description, such as the dense engine.
-    """
-    if not description:
-        return {}
-    inputs = json.loads(description)["inputs"]
-    return inputs and {
-        name: (dtype and np.dtype(dtype), rank) for name, (dtype, rank) in inputs.items()
+    return {name: (dtype_of(row), len(row.shape)) for name, row in example.items()}
+
+
+def to_json(signature: Signature) -> dict[str, Any]:
+    return {
+        name: (None if dtype is None else dtype.str, rank)
+        for name, (dtype, rank) in signature.items()
     }
 
 
-def write(example: Mapping[str, Any] | None, **more: Any) -> str:
-    """Make a server's description. The keys of `more` are added to its JSON."""
-    inputs = example and {
-        name: (row.dtype.str if isinstance(row, np.ndarray) else None, len(row.shape))
-        for name, row in example.items()
-    }
-    return json.dumps({"inputs": inputs, **more})
+def from_json(inputs: Mapping[str, Any]) -> Signature:
+    return {name: (dtype and np.dtype(dtype), rank) for name, (dtype, rank) in inputs.items()}
+
+
+def _mismatch(names: Sequence[str], signature: Signature) -> TypeError:
+    wanted, given = message.describe_form(list(signature)), message.describe_form(names)
+    return TypeError(f"the server takes {wanted}, not {given}")
+
+
+def find_inputs(names: Sequence[str], signature: Signature) -> list[int]:
+    """Give the place in `names` of each input. Arrays with no names, or a lone one, go by order."""
+    keys, wanted = (list(map(message.key_of_name, x)) for x in (names, signature))
+    if sorted(keys) == sorted(wanted):
+        return list(map(keys.index, wanted))
+    if len(keys) == len(wanted) and (len(keys) == 1 or not any(keys)):
+        return list(range(len(keys)))
+    raise _mismatch(names, signature)
 
 
 def conform(arrays: dict[str, Any], signature: Signature) -> tuple[dict[str, Any], bool]:
     """Give the arrays in the example's order and dtypes, and whether they are one row."""
     if arrays.keys() != signature.keys():
-        given, wanted = (
-            message.rebuild(tuple(x), ("array",) * len(x)) for x in (arrays, signature)
-        )
-        raise TypeError(f"the server takes {wanted}, not {given}".replace("'array'", "array"))
+        raise _mismatch(list(arrays), signature)
     conformed, extra_axes = {}, set()
     for name, (dtype, rank) in signature.items():
         array = arrays[name]
-        extra_axes.add(len(array.shape) - (rank or 0))
+        extra_axes.add(len(array.shape) - rank)
         if dtype is not None and isinstance(array, np.ndarray) and array.dtype != dtype:
-            array = _convert(name, array, dtype)
+            array = convert(name, dtype, array)
         conformed[name] = array
     if extra_axes not in ({0}, {1}):
         shapes = ", ".join(str(array.shape) for array in conformed.values())
@@ -64,7 +71,7 @@ def conform(arrays: dict[str, Any], signature: Signature) -> tuple[dict[str, Any
     return conformed, extra_axes == {0}
 
 
-def _convert(name: str, array: Any, dtype: np.dtype[Any]) -> Any:
+def convert(name: str, dtype: np.dtype[Any], array: Any) -> Any:
     if array.dtype.kind in "biuf":
         with np.errstate(invalid="ignore"):
             converted = array.astype(dtype)

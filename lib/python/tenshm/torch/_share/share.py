@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import operator
 import secrets
 import warnings
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import _core
 from ..._data.arrays import Entry
 from ..._data.weights import Weights
-from ..._handle import flags
-from ..._serving import errors, message, signature
-from ..._serving.server import Server
-from ..._serving.shared_model import Interface, SharedModel
+from ..._serving import message, signature
+from ..._serving.description import Description, ModelInterface
+from ..._serving.forms import FunctionForm
+from ..._serving.server import Limits, Owner
+from ..._serving.shared_model import SharedModel
 from .. import _compat, _cuda, _state
 from . import capture, operand_checks, probe
 from .probe import Tensors
@@ -47,6 +46,10 @@ def _example_row(example: Any, module: torch.nn.Module, device: torch.device) ->
     if not is_tensor and row.dtype == torch.float64 and floats and torch.float64 not in floats:
         row = row.to(floats[0])
     return torch.as_tensor(row, device=device)
+
+
+def _to_tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array) if type(array) is np.ndarray else torch.from_dlpack(array)
 
 
 class _Service:
@@ -144,41 +147,39 @@ class _Service:
         )
         return _cuda.number_of(self.device), graphs, mirrors, secrets.randbits(63)
 
-    def _run(self, arrays: tuple[Any, ...], stream: int) -> Tensors:
-        if len(arrays) != len(self.row):
-            raise TypeError(f"the model takes {len(self.row)} array(s), and not {len(arrays)}")
+    def _run(self, inputs: Any) -> Tensors:
+        arrays = inputs if isinstance(inputs, dict) else {"": inputs}
+        rows = self.row.items()
+        return self.flat_model({name: _to_tensor(arrays[name]).to(x.dtype) for name, x in rows})
+
+    def _compute_on_cpu(self, inputs: Any) -> Any:
+        outputs = self._run(inputs)
+        return outputs.get("", outputs)
+
+    def _compute_on_gpu(self, inputs: Any, stream: int) -> tuple[Entry, ...]:
+        """The engine calls this for a batch that has no graph."""
         if stream:
             torch.cuda.set_stream(torch.cuda.ExternalStream(stream, self.device))
-        pairs = zip(self.row.items(), arrays, strict=True)
-        return self.flat_model(
-            {name: torch.from_dlpack(x).to(row.dtype) for (name, row), x in pairs}
-        )
+        self._results[stream] = self._run(inputs)
+        return capture.entries(self._results[stream])
 
-    def _compute(self, names: Any, arrays: tuple[Any, ...], stream: int = 0) -> Any:
-        """The engine calls this for every batch on the CPU, and for one that no GPU graph fits."""
-        try:
-            self._results[stream] = self._run(arrays, stream)
-            return capture.entries(self._results[stream])
-        except BaseException as error:
-            return errors.describe(error)
-
-    def start(self, weights: Weights, max_rows: int, replace: bool) -> SharedModel:
-        flat_model = self.flat_model
-        assert flat_model.outputs is not None
-        interface = Interface(
-            flat_model.positions, flat_model.inputs, flat_model.outputs, weights.id
-        )
-        server = _core.Server.create(
+    def start(self, weights: Weights, limits: Limits, replace: bool, named: bool) -> SharedModel:
+        flat, on_gpu = self.flat_model, self.device.type == "cuda"
+        assert flat.outputs is not None
+        inputs = signature.of_example(message.flatten(self.row.get("", self.row)))
+        model = ModelInterface(flat.positions, flat.inputs, flat.outputs)
+        owner = Owner(
             weights.name,
-            self._compute,
-            weights,
-            max_rows,
-            max_rows > 0,
-            flags(False, replace),
-            signature.write(message.flatten(self.row.get("", self.row)), model=interface.to_json()),
-            self._graph_options() if self.device.type == "cuda" else None,
+            self._compute_on_gpu if on_gpu else self._compute_on_cpu,
+            FunctionForm(inputs),
+            Description.new(named, inputs=inputs, model=model, weights_id=weights.id),
+            limits._replace(retries=0) if self._is_stateful else limits,
+            weights=weights,
+            replace=replace,
+            stateful=self._is_stateful,
+            graphs=self._graph_options() if on_gpu else None,
         )
-        return SharedModel(Server(server, None), interface)
+        return SharedModel(owner)
 
 
 def _device_of(model: torch.nn.Module) -> torch.device:
@@ -200,17 +201,19 @@ def share(
     method: str = "forward",
     device: Any = None,
     max_rows: int | None = None,
+    max_waiting: int | None = None,
+    retries: int = 1,
     replace: bool = False,
 ) -> SharedModel:
     """Run a copy of `model` in this process, in eval mode, for callers in any process.
 
     `example` is one row, with no batch axis: a tensor or an array, a tuple of arguments, or a dict
     of keyword arguments. `device` is by default the model's. `max_rows` limits a batch.
+    `max_waiting` and `retries` are as for serve(), but no call to a model with state is repeated.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError("share() takes a torch.nn.Module; give a function to tenshm.serve()")
-    if max_rows is not None and operator.index(max_rows) < 1:
-        raise ValueError("max_rows must be at least 1")
+    limits = Limits.checked(max_rows, max_waiting, retries)
     device = _cuda.resolve(_device_of(model) if device is None else device)
     with contextlib.ExitStack() as scope:
         scope.enter_context(torch.inference_mode(False))
@@ -227,8 +230,9 @@ def share(
             )
         service.follow(weights)
         # A request to such a model is never cut up, since its rows belong together.
-        max_rows = 0 if unbatched else max_rows or _default_rows(service.trace.row_bytes)
+        max_rows = 0 if unbatched else limits.max_rows or _default_rows(service.trace.row_bytes)
         if device.type == "cuda" and (reason := service.capture(max_rows or 1)):
             text = f"tenshm: the model runs through Python, as it cannot be a graph: {reason}"
             warnings.warn(text, stacklevel=2)
-        return service.start(weights, max_rows, replace)
+        limits = limits._replace(max_rows=max_rows, batch=not unbatched)
+        return service.start(weights, limits, replace, name is not None)

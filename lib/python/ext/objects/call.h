@@ -1,0 +1,30 @@
+/* tenshm.Call, and the steps of a call that client.c shares with it. */
+#pragma once
+
+#include "python/ext/objects/form.h"
+
+/* A call that was submitted, and what is needed to turn its answer into a Python value. */
+struct pending {
+    struct tenshm_call *call;
+    struct form *form;
+    bool one_row, as_tensors;
+    PyObject *device; /* For the tensors, or NULL for the CPU. */
+    /* What the server may still need: a dataset, or the packed object that has this tag. */
+    PyObject *kept;
+    uint64_t tag;
+};
+
+/* Cancel the call if that is possible, and leave all zeros. */
+void pending_release(struct pending *pending);
+
+/* Wait for the answer, and give the output. */
+PyObject *pending_result(const struct pending *pending, double timeout, uint64_t *version);
+
+/* Make a tenshm.Call, which takes over `pending`. */
+PyObject *call_new(struct pending *pending);
+
+/*
+ * A call whose tenshm.Call was dropped is still computed, as a Future's task is. This frees those
+ * that are done. Unless `thorough`, it looks only so often that its mean cost is constant.
+ */
+void free_dropped_calls(bool thorough);

@@ -1,0 +1,60 @@
+"""What a server tells its callers about itself. It travels as JSON in the library's description."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple, Self
+
+from . import signature
+from .nesting import Nesting
+from .signature import Signature
+
+_PREFIX = "tenshm for Python: "
+
+
+class ModelInterface(NamedTuple):
+    """What a caller must know of a shared model, beyond its signature."""
+
+    positions: list[str]  # the names of the parameters that can be given by position
+    inputs: Nesting  # of the arguments, as a dict by name
+    outputs: Nesting
+
+
+class Description(NamedTuple):
+    # This is None for a function with no example, which takes only batches. It is empty for a
+    # server in C, such as the dense engine.
+    inputs: Signature | None = None
+    model: ModelInterface | None = None
+    objects: bool = False
+    # A server with no name has a token of its own. No other has its interface, so no call moves.
+    token: str = ""
+    weights_id: int = 0
+
+    @classmethod
+    def new(cls, named: bool, **fields: Any) -> Self:
+        return cls(token="" if named else os.urandom(8).hex(), **fields)
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        if not text.startswith(_PREFIX):  # a server in C may say anything
+            return cls(inputs={})
+        fields = json.loads(text.removeprefix(_PREFIX))
+        if fields["inputs"]:
+            fields["inputs"] = signature.from_json(fields["inputs"])
+        if fields.get("model"):
+            positions, *nestings = fields["model"]
+            fields["model"] = ModelInterface(positions, *map(Nesting.from_json, nestings))
+        return cls(**fields)
+
+    def to_text(self) -> str:
+        fields = self._asdict()
+        if self.inputs:
+            fields["inputs"] = signature.to_json(self.inputs)
+        if model := self.model:
+            fields["model"] = model.positions, model.inputs.to_json(), model.outputs.to_json()
+        return _PREFIX + json.dumps(fields)
+
+    def interface(self) -> str:
+        """The text that is the same for all servers between which callers can move."""
+        return self._replace(weights_id=0).to_text()
