@@ -226,7 +226,8 @@ struct tenshm_loan {
 
 /**
  * Keep the object `name`, which the caller holds and whose id is `id`, alive until tenshm_redeem(),
- * or until the object `carrier` is neither held nor kept. Both are in one namespace.
+ * or until the object `carrier` is gone. Loans may form chains, and a cycle that nobody holds or
+ * keeps goes as a whole. Both objects are in one namespace.
  * @return 0, or -ENOENT if the name is no longer that object's.
  */
 int tenshm_lend(const char *name, uint64_t id, const char *carrier, struct tenshm_loan *out);
@@ -1130,6 +1131,22 @@ int tenshm_dict_pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity
 /** Remove every key, at once. */
 int tenshm_dict_clear(struct tenshm_dict *dict, double timeout);
 
+/**
+ * Remove the `removals` that are there, and then store the `items`, all at once. A reader sees all
+ * of these changes or none, even if the caller is killed. On failure nothing has changed.
+ */
+int tenshm_dict_update(struct tenshm_dict *dict, const struct tenshm_item *items, size_t count,
+                       const struct tenshm_bytes *removals, size_t removal_count, double timeout);
+
+/**
+ * Keep out all writers but the calling thread, through this handle, until it has called
+ * tenshm_dict_unlock() as often as this. What it reads meanwhile is one state of the dict. Readers
+ * still see each write as it is made, and death releases the lock.
+ * @return 0, -ETIMEDOUT or -EINTR.
+ */
+int tenshm_dict_lock(struct tenshm_dict *dict, double timeout);
+void tenshm_dict_unlock(struct tenshm_dict *dict);
+
 /** Count the keys. Takes no lock. */
 int tenshm_dict_length(struct tenshm_dict *dict, uint64_t *out);
 
@@ -1158,6 +1175,25 @@ struct tenshm_dict_stats {
 
 /** Read the counters, through any handle. Reads and writes do no extra work for this. */
 int tenshm_dict_stats(struct tenshm_dict *dict, struct tenshm_dict_stats *out);
+
+/* -- Building locks and events on a dict -- */
+
+/**
+ * Wait until a key's version is not `version`, which may be TENSHM_ABSENT. As with a futex, whoever
+ * changes the key calls tenshm_dict_wake(). If it does not, the wait ends up to half a second late.
+ * @return 0, -ETIMEDOUT or -EINTR.
+ */
+int tenshm_dict_wait(struct tenshm_dict *dict, const void *key, size_t key_size, uint64_t version,
+                     double timeout);
+
+/** Wake one thread that sleeps in tenshm_dict_wait(), for whichever key, or `all` of them. */
+void tenshm_dict_wake(struct tenshm_dict *dict, bool all);
+
+/** Give a number, never 0, that stands for this handle in this process and is never used again. */
+int tenshm_dict_member(struct tenshm_dict *dict, uint64_t *out);
+
+/** Whether that handle is still open, in a process that is running or stopped. */
+bool tenshm_dict_member_is_alive(struct tenshm_dict *dict, uint64_t member);
 
 /* ---- 12. Clients ----------------------------------------------------------------------------- */
 

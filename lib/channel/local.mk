@@ -8,8 +8,11 @@ libtenshm_la_SOURCES += \
 	lib/channel/common/slab-array.c \
 	lib/channel/common/wakeup.c \
 	lib/channel/dict/dict.c \
+	lib/channel/dict/lock.c \
 	lib/channel/dict/read.c \
 	lib/channel/dict/table.c \
+	lib/channel/dict/update.c \
+	lib/channel/dict/wait.c \
 	lib/channel/dict/write.c \
 	lib/channel/queue/done.c \
 	lib/channel/queue/join.c \

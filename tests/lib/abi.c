@@ -138,6 +138,7 @@ START_TEST(channels_refuse_reserved_fields)
     ASSERT_OK(tenshm_dict_create("x", 0, &dict));
     ASSERT_REFUSED(tenshm_dict_swap(dict, &item, TENSHM_ANY_VERSION, 0), "item");
     ASSERT_REFUSED(tenshm_dict_add(dict, &item, 1, 0, NULL), "item");
+    ASSERT_REFUSED(tenshm_dict_update(dict, &item, 1, &item.key, 1, 0), "item");
     ASSERT_REFUSED(tenshm_dict_next(dict, &cursor, NULL, 0, &entry), "cursor");
 }
 END_TEST

@@ -316,6 +316,181 @@ START_TEST(a_stopped_writer_delays_only_writers_and_a_dead_one_nobody)
 }
 END_TEST
 
+/* Remove the keys below `first`, and give the keys from there up to `end` the tag `tag`. */
+static int try_update(uint64_t first, uint64_t end, size_t size, uint64_t tag)
+{
+    static uint64_t keys[1000];
+    static struct tenshm_item items[1000];
+    static struct tenshm_bytes removals[1000];
+    struct tenshm_bytes value = {payload(size, tag), size};
+    for (uint64_t key = 0; key < end; key++) {
+        keys[key] = key;
+        removals[key] = (struct tenshm_bytes){&keys[key], sizeof(key)};
+        items[key] =
+            (struct tenshm_item){.key = removals[key], .pieces = &value, .count = 1, .tag = tag};
+    }
+    return tenshm_dict_update(dict, items + first, end - first, removals, first, FOREVER);
+}
+
+/* The dict has just the keys from `first` up to `end`, in order, and each has the tag `tag`. */
+static void assert_keys(uint64_t first, uint64_t end, uint64_t tag)
+{
+    uint64_t key, expected = first;
+    for (struct tenshm_cursor cursor = {0}; next_key(&cursor, &key);)
+        REQUIRE(key == expected++ && entry.tag == tag);
+    for (key = 0; key < end + 2; key++)
+        REQUIRE(get(key) == (key >= first && key < end ? tag : 0));
+    ck_assert(expected == end && length() == end - first);
+}
+
+START_TEST(an_update_removes_and_then_stores_in_order)
+{
+    create();
+    ASSERT_OK(try_update(0, 3, 10, 1));
+    ASSERT_OK(try_update(2, 1000, 10, 2));
+    assert_keys(2, 1000, 2);
+    uint64_t two = 2, key;
+    struct tenshm_item items[] = {{.key = {&two, 8}, .tag = 3}, {.key = {&two, 8}, .tag = 4}};
+    ASSERT_OK(tenshm_dict_update(dict, items, 2, &items[0].key, 1, 0));
+    ASSERT_OK(tenshm_dict_pop_last(dict, buffer, sizeof(buffer), 0, &entry));
+    memcpy(&key, entry.key.data, sizeof(key));
+    ck_assert(key == 2 && entry.tag == 4);
+    assert_keys(3, 1000, 2);
+}
+END_TEST
+
+START_TEST(an_update_that_finds_no_room_changes_nothing)
+{
+    ck_assert(use_private_shm(8));
+    create();
+    ASSERT_OK(try_update(0, 3, 100, 1));
+    ASSERT_FAILS(try_update(1, 20, 1 << 20, 2), ENOSPC, "--shm-size");
+    assert_keys(0, 3, 1);
+    ASSERT_OK(try_update(1, 5, 1 << 20, 3));
+    assert_keys(1, 5, 3);
+}
+END_TEST
+
+static void update_for_ever(void *unused)
+{
+    (void)unused;
+    for (uint64_t tag = 2;; tag++)
+        REQUIRE(try_update(0, 8, 10, tag) == 0);
+}
+
+START_TEST(no_reader_sees_part_of_an_update_whenever_its_writer_stops_or_dies)
+{
+    create();
+    for (int round = 0; round < 100; round++) {
+        ASSERT_OK(try_update(0, 8, 10, 1));
+        pid_t writer = child_start(update_for_ever, NULL);
+        for (uint64_t i = 0, seen = 1, tag; i < 2000 || seen == 1; i++, seen = tag)
+            REQUIRE((tag = get(i % 8)) >= seen && length() == 8);
+        child_stop(writer);
+        assert_keys(0, 8, get(0));
+        child_kill(writer);
+    }
+}
+END_TEST
+
+static void change_and_exit(void *unused)
+{
+    (void)unused;
+    set(1, 1, 7);
+    tenshm_dict_wake(dict, false);
+}
+
+static void fail_to_write(void *unused)
+{
+    (void)unused;
+    tenshm_dict_unlock(dict); /* The lock is the parent's. */
+    REQUIRE(try_swap(1, 1, 9, TENSHM_ANY_VERSION, 0) == -ETIMEDOUT && get(1) == 2);
+}
+
+START_TEST(the_lock_nests_and_keeps_out_only_other_writers)
+{
+    create();
+    ASSERT_OK(tenshm_dict_lock(dict, 0));
+    ASSERT_OK(tenshm_dict_lock(dict, 0));
+    set(1, 1, 2);
+    tenshm_dict_unlock(dict);
+    child_join(child_start(fail_to_write, NULL));
+    tenshm_dict_unlock(dict);
+    child_join(child_start(change_and_exit, NULL));
+    ck_assert_uint_eq(get(1), 7);
+}
+END_TEST
+
+START_TEST(a_wait_ends_when_the_version_is_another)
+{
+    create();
+    uint64_t key = 1;
+    ASSERT_FAILS(tenshm_dict_wait(dict, &key, 8, TENSHM_ABSENT, 0.01), ETIMEDOUT, "not changed");
+    set(1, 1, 1);
+    ASSERT_OK(tenshm_dict_wait(dict, &key, 8, TENSHM_ABSENT, 0));
+    ASSERT_OK(try_get(1, 0));
+    pid_t writer = child_start(change_and_exit, NULL);
+    ASSERT_OK(tenshm_dict_wait(dict, &key, 8, entry.version, FOREVER));
+    ck_assert_uint_eq(get(1), 7);
+    child_join(writer);
+}
+END_TEST
+
+static void announce_and_pause(void *unused)
+{
+    (void)unused;
+    uint64_t member;
+    REQUIRE(tenshm_dict_member(dict, &member) == 0);
+    set(1, 1, member);
+    pause();
+}
+
+START_TEST(a_member_is_alive_until_it_is_killed)
+{
+    create();
+    pid_t child = child_start(announce_and_pause, NULL);
+    ASSERT_OK(try_get(1, FOREVER));
+    child_stop(child);
+    ck_assert(tenshm_dict_member_is_alive(dict, entry.tag));
+    child_kill(child);
+    ck_assert(!tenshm_dict_member_is_alive(dict, entry.tag));
+}
+END_TEST
+
+static const struct {
+    const char *point;
+    bool is_committed;
+} update_faults[] = {
+    {"dict-written", false},       {"dict-staged", false},         {"dict-update-committed", true},
+    {"dict-update-applied", true}, {"dict-update-finished", true},
+};
+
+static void update_keys(void *unused)
+{
+    (void)unused;
+    try_update(1, 4, 1 << 20, 2);
+}
+
+START_TEST(a_killed_update_is_all_or_nothing_and_leaks_nothing)
+{
+    create();
+    ASSERT_OK(try_update(0, 2, 1 << 20, 1));
+    child_run_to_fault(update_faults[_i].point, update_keys, NULL);
+    bool is_committed = update_faults[_i].is_committed;
+    if (strcmp(update_faults[_i].point, "dict-update-applied") == 0)
+        child_run_to_fault("dict-update-resumed", update_keys, NULL);
+    for (int recovered = 0; recovered < 2; recovered++) {
+        assert_keys(is_committed, is_committed ? 4 : 2, 1 + is_committed);
+        ASSERT_OK(tenshm_dict_lock(dict, 0));
+        tenshm_dict_unlock(dict);
+    }
+    ASSERT_OK(try_update(4, 8, 1, 3));
+    assert_keys(4, 8, 3);
+    ASSERT_OK(try_update(8, 12, 1 << 20, 4));
+    ck_assert_uint_lt(namespace_bytes(), 6 << 20);
+}
+END_TEST
+
 enum { INSERT, OVERWRITE, ERASE, CLEAR };
 static const struct {
     int change;
@@ -370,11 +545,19 @@ int main(void)
     tcase_add_test(tests, a_wait_for_a_key_ends_when_the_creator_is_killed);
     tcase_add_test(tests, overwrites_and_churn_leave_the_size_alone);
     tcase_add_test(tests, clear_gives_back_the_memory_of_large_values);
-    if (can_use_private_shm())
+    if (can_use_private_shm()) {
         tcase_add_test(tests, a_full_shm_is_an_error_that_loses_nothing);
+        tcase_add_test(tests, an_update_that_finds_no_room_changes_nothing);
+    }
     tcase_add_test(tests, iteration_sees_each_lasting_key_once_and_whole);
     tcase_add_test(tests, a_fast_writer_does_not_starve_a_reader);
     tcase_add_test(tests, a_stopped_writer_delays_only_writers_and_a_dead_one_nobody);
+    tcase_add_test(tests, an_update_removes_and_then_stores_in_order);
+    tcase_add_test(tests, no_reader_sees_part_of_an_update_whenever_its_writer_stops_or_dies);
+    tcase_add_test(tests, the_lock_nests_and_keeps_out_only_other_writers);
+    tcase_add_test(tests, a_wait_ends_when_the_version_is_another);
+    tcase_add_test(tests, a_member_is_alive_until_it_is_killed);
+    ADD_FAULT_TEST(tests, a_killed_update_is_all_or_nothing_and_leaks_nothing, update_faults);
     ADD_FAULT_TEST(tests, a_killed_write_is_all_or_nothing_and_leaks_nothing, faults);
     return run_case(tests);
 }

@@ -6,7 +6,7 @@
 #include "core/fault.h"
 #include "core/segment/member.h"
 
-#define TSM_CHANNEL_LAYOUT 1
+#define TSM_CHANNEL_LAYOUT 2
 
 struct tsm_shared_channel {
     struct tsm_header header;

@@ -31,8 +31,8 @@ int tenshm_dict_create(const char *name, unsigned flags, struct tenshm_dict **ou
         return tsm_fail_errno("cannot get a seed for the hash of '%s'", tenshm_dict_name(dict));
     attach(dict);
     /* Twice, so that both of the smallest tables have pages, and a full dict can be cleared. */
-    TSM_TRY(tsm_dict_rebuild(dict, NULL));
-    TSM_TRY(tsm_dict_rebuild(dict, NULL));
+    TSM_TRY(tsm_dict_rebuild(dict, NULL, 0));
+    TSM_TRY(tsm_dict_rebuild(dict, NULL, 0));
     TSM_TRY(tsm_segment_publish(&dict->channel.file.segment, flags));
     *out = TSM_TAKE(dict);
     return 0;
@@ -73,8 +73,9 @@ int tenshm_dict_length(struct tenshm_dict *dict, uint64_t *out)
     uint64_t word, length;
     do {
         TSM_TRY(dict_current_table(dict, &table));
-        word = LOAD(table.shared->length, acquire); /* Pairs with note_change(). */
-        length = table_length(&table, word);
+        word = LOAD(table.shared->length, acquire); /* Pairs with prepare_length(). */
+        length = table.is_staged ? LOAD(table.shared->staged_length, relaxed)
+                                 : table_length(&table, word);
     } while (LOAD(table.shared->length, relaxed) != word || !dict_is_current(dict, &table));
     *out = length;
     return 0;

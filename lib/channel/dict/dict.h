@@ -1,9 +1,12 @@
 /*
  * A dict is a hash table of references to heap blocks, each a key, a label and a value. A block is
  * never changed: a writer fills a new one, and one store to a slot commits it. So readers need no
- * lock, and a writer that dies leaves nothing worse than a block to free.
+ * lock, and a writer that dies leaves nothing worse than a block to free. update.c explains how one
+ * store commits a change to many keys.
  */
 #pragma once
+
+#include <pthread.h>
 
 #include "channel/common/channel.h"
 
@@ -18,24 +21,34 @@ struct dict_order_entry {
     _Atomic uint32_t slot;
 };
 
-/* Written by whoever has the lock. The slots are followed by three quarters as many arrivals. */
+/*
+ * Whoever has the lock writes a table. Its slots are followed by three quarters as many order
+ * entries, and then by a staged slot for each slot. Those are zero except during an update.
+ */
 struct shared_dict_table {
     /*
      * The slot of the latest insertion or removal, above the count of keys in all other slots.
      * Stored before that slot is, so the length is right whether or not the writer gets there.
      */
     _Atomic uint64_t length;
-    _Atomic uint32_t order_begin,
-        order_end;   /* Only the arrivals between these can be of live keys. */
-    uint32_t filled; /* At least the slots that are not empty. */
+    /* Only the order entries between these can be of live keys. */
+    _Atomic uint32_t order_begin, order_end;
+    uint32_t filled;                /* At least the slots that are not empty. */
+    _Atomic uint32_t staged_length; /* The count of keys once the staged slots are applied. */
+    bool has_staging_pages;         /* The staged slots get their pages at the first update. */
     TSM_CACHE_ALIGNED _Atomic tsm_slot slots[];
 };
 
 /*
- * A table of each size has two extents, and a rebuild goes into one that is not in use. An edition
- * is a count of rebuilds, above the log of the number of slots, above which of the two it is.
+ * A table of each size has two extents, and a rebuild goes into one that is not in use. From the
+ * top down, a table's id is a count of rebuilds and updates, the flag DICT_STAGED, the log of the
+ * number of slots, and which of the two extents it is in.
  */
 #define DICT_EXTENTS 64
+#define DICT_STAGED                                                                                \
+    ((uint64_t)DICT_EXTENTS) /* A staged slot that is not zero replaces its slot.                  \
+                              */
+#define DICT_NEXT_TABLE_ID (2 * DICT_STAGED)
 #define DICT_MIN_LOG2_SLOTS 7
 #define DICT_MAX_LOG2_SLOTS 30
 #define DICT_RETAINED 16
@@ -45,17 +58,19 @@ struct shared_dict {
     uint64_t seed; /* Written once, by the creator. */
     _Atomic uint64_t extents[DICT_EXTENTS];
 
-    TSM_CACHE_ALIGNED _Atomic uint64_t lock; /* The writer's ticket, or 0. */
+    TSM_CACHE_ALIGNED _Atomic uint64_t lock; /* The writer's member id, or 0. */
     struct tsm_wakeup unlocked;
     _Atomic uint64_t writes, insertions;
-    tsm_ref
-        last_freed[TSM_SMALL_CLASSES]; /* The block that was freed last, and so is in the cache. */
+    /* The block of each class that was freed last, and so is in the cache. */
+    tsm_ref last_freed[TSM_SMALL_CLASSES];
 
     /* Read by every call, and seldom written. */
     TSM_CACHE_ALIGNED _Atomic uint64_t table_id;
     struct tsm_wakeup inserted;
     /* Blocks that slow readers ask writers not to use again yet. A hint. */
     _Atomic tsm_ref retained[DICT_RETAINED];
+
+    TSM_CACHE_ALIGNED struct tsm_wakeup changed; /* For tenshm_dict_wait(). */
 };
 
 struct tenshm_dict {
@@ -66,6 +81,10 @@ struct tenshm_dict {
     /* Since this handle last had to wait for the lock. Hints, written under it. */
     TSM_CACHE_ALIGNED _Atomic uint64_t turn_writes;
     _Atomic int64_t turn_began;
+    /* Who has called tenshm_dict_lock(), and how often. Written under the lock. */
+    _Atomic pthread_t locking_thread;
+    _Atomic unsigned locking_epoch; /* That thread's fork epoch, or 0 if there is none. */
+    unsigned lock_depth;
 };
 
 /* A table, as a process sees it. It may stop being the current one at any time. */
@@ -73,6 +92,7 @@ struct dict_table {
     struct shared_dict_table *shared;
     uint64_t table_id;
     uint32_t mask;
+    bool is_staged; /* Its staged slots count. An update's writer sees them before it commits. */
 };
 
 TSM_HOT uint32_t table_capacity(const struct dict_table *table)
@@ -85,6 +105,18 @@ TSM_HOT struct dict_order_entry *table_order(const struct dict_table *table)
     return (struct dict_order_entry *)&table->shared->slots[(size_t)table->mask + 1];
 }
 
+TSM_HOT _Atomic tsm_slot *table_staged(const struct dict_table *table)
+{
+    return (_Atomic tsm_slot *)&table_order(table)[table_capacity(table)];
+}
+
+/* Pairs with the releases in commit() and stage(): the slot's block is written. */
+TSM_HOT tsm_slot table_slot(const struct dict_table *table, uint32_t index)
+{
+    tsm_slot staged = UNLIKELY(table->is_staged) ? LOAD(table_staged(table)[index], acquire) : 0;
+    return UNLIKELY(staged) ? staged : LOAD(table->shared->slots[index], acquire);
+}
+
 int tsm_dict_map(struct tenshm_dict *dict, unsigned extent);
 
 TSM_HOT int dict_table_of(struct tenshm_dict *dict, uint64_t table_id, struct dict_table *out)
@@ -93,19 +125,20 @@ TSM_HOT int dict_table_of(struct tenshm_dict *dict, uint64_t table_id, struct di
     if (UNLIKELY(!LOAD(dict->extents[extent], acquire))) /* Pairs with tsm_extent_map(). */
         TSM_TRY(tsm_dict_map(dict, extent));
     *out = (struct dict_table){(struct shared_dict_table *)LOAD(dict->extents[extent], relaxed),
-                               table_id, (1U << extent / 2) - 1};
+                               table_id, (1U << extent / 2) - 1, table_id & DICT_STAGED};
     return 0;
 }
 
 TSM_HOT int dict_current_table(struct tenshm_dict *dict, struct dict_table *out)
 {
-    return dict_table_of(dict, LOAD(dict->shared->table_id, acquire), out); /* From a rebuild. */
+    /* Pairs with the releases in tsm_dict_rebuild() and update.c: the table is written. */
+    return dict_table_of(dict, LOAD(dict->shared->table_id, acquire), out);
 }
 
 /* Whether all that we have read from `table` was read while it was current. */
 TSM_HOT bool dict_is_current(struct tenshm_dict *dict, const struct dict_table *table)
 {
-    FENCE(acquire); /* Pairs with the one in tsm_dict_rebuild(). */
+    FENCE(acquire); /* Pairs with the fence in start_table(), and the releases in update.c. */
     return LOAD(dict->shared->table_id, relaxed) == table->table_id;
 }
 
@@ -165,7 +198,7 @@ struct dict_lookup {
 
 TSM_HOT bool lookup_is_intact(const struct dict_lookup *lookup)
 {
-    FENCE(acquire); /* Pairs with the one in tsm_heap_seize(). */
+    FENCE(acquire); /* Pairs with the one in tsm_heap_try_own(). */
     return tsm_same_generation(LOAD(lookup->snapshot.block->state, relaxed),
                                lookup->snapshot.state);
 }
@@ -185,7 +218,7 @@ TSM_HOT int dict_begin_read(struct tenshm_dict *dict, struct dict_lookup *lookup
         return tsm_map_error();
     /* If the slot still has the block after this, then this generation of it was committed. */
     snapshot->state = LOAD(snapshot->block->state, acquire);
-    if (UNLIKELY(LOAD(lookup->table.shared->slots[index], acquire) != slot ||
+    if (UNLIKELY(table_slot(&lookup->table, index) != slot ||
                  !dict_is_current(dict, &lookup->table)))
         return DICT_AGAIN;
     lookup->size = LOAD(snapshot->block->size, relaxed);
@@ -215,16 +248,16 @@ TSM_HOT int dict_has_key(struct tenshm_dict *dict, const struct dict_lookup *loo
     return !key.size || memcmp(own, other, key.size) == 0;
 }
 
-/* Look `key` up in the current table. */
-TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct dict_lookup *lookup)
+/* Look `key` up in the lookup's table. */
+TSM_HOT int dict_find_in_table(struct tenshm_dict *dict, struct tenshm_bytes key,
+                               struct dict_lookup *lookup)
 {
     const struct dict_table *table = &lookup->table;
-    TSM_TRY(dict_current_table(dict, &lookup->table));
     lookup->hash = dict_hash(dict, key);
     lookup->slot = NO_SLOT;
     for (uint32_t probes = 0; probes <= table->mask; probes++) {
         uint32_t index = (lookup->hash + probes) & table->mask;
-        tsm_slot slot = LOAD(table->shared->slots[index], relaxed); /* dict_enter() acquires. */
+        tsm_slot slot = table_slot(table, index);
         if (!(tsm_ref)slot) {
             lookup->slot = lookup->slot == NO_SLOT ? index : lookup->slot;
             if (!slot)
@@ -244,12 +277,19 @@ TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct 
     return dict_is_current(dict, table) ? tsm_channel_damaged(&dict->channel) : DICT_AGAIN;
 }
 
-/* dict-read.c */
+/* Look `key` up in the current table. */
+TSM_HOT int dict_find(struct tenshm_dict *dict, struct tenshm_bytes key, struct dict_lookup *lookup)
+{
+    TSM_TRY(dict_current_table(dict, &lookup->table));
+    return dict_find_in_table(dict, key, lookup);
+}
+
+/* read.c */
 enum { DICT_VALUE = 1 << 0, DICT_KEY = 1 << 1 };
-/* Copy the `parts` of the entry that `visit` has entered. */
+/* Copy the `parts` of the entry that `lookup` has found. */
 int tsm_dict_copy(struct tenshm_dict *dict, const struct dict_lookup *lookup, unsigned parts,
                   void *buffer, size_t capacity, struct tenshm_entry *out);
-/* Enter the key that arrived at `position` of the visit's table, unless it is gone. */
+/* Start on the key at `position` in the order of the lookup's table, unless it is gone. */
 int tsm_dict_begin_read_at(struct tenshm_dict *dict, struct dict_lookup *lookup, uint32_t position);
 int tsm_dict_fail_missing(void);
 
@@ -257,8 +297,9 @@ int tsm_dict_fail_missing(void);
 int tsm_dict_check_labels(struct tenshm_dict *dict, const struct dict_table *table,
                           const struct tenshm_cursor *cursor);
 
-/* dict-table.c. The caller has the lock. */
-/* Move to a table with room for the keys of `from`, or to an empty one if that is NULL. */
-int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from);
+/* table.c. The caller has the lock. */
+/* Move to a table with the keys of `from`, or none if that is NULL, and room for `more`. */
+int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from, uint64_t more);
+int tsm_dict_reserve_staging(struct tenshm_dict *dict, const struct dict_table *table);
 /* Free every block that is not in the table. */
 int tsm_dict_free_unreferenced(struct tenshm_dict *dict);

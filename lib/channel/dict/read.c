@@ -135,7 +135,7 @@ int tsm_dict_begin_read_at(struct tenshm_dict *dict, struct dict_lookup *lookup,
     const struct dict_order_entry *entry = &table_order(&lookup->table)[position];
     uint64_t number = LOAD(entry->number, relaxed);
     lookup->slot = LOAD(entry->slot, relaxed) & lookup->table.mask;
-    tsm_slot slot = LOAD(lookup->table.shared->slots[lookup->slot], relaxed);
+    tsm_slot slot = table_slot(&lookup->table, lookup->slot);
     if (!(tsm_ref)slot)
         return DICT_MISSING;
     int result = dict_begin_read(dict, lookup, lookup->slot, slot);
@@ -172,7 +172,7 @@ static int try_next(const struct dict_query *query, struct tenshm_cursor *cursor
     struct tenshm_dict *dict = query->dict;
     const struct dict_table *table = &lookup->table;
     TSM_TRY(dict_current_table(dict, &lookup->table));
-    /* Pairs with note_arrival(): the arrivals before the count are written. */
+    /* Pairs with append_to_order(): the entries before the count are written. */
     uint32_t count = tsm_min(LOAD(table->shared->order_end, acquire), table_capacity(table));
     for (uint32_t at = order_position_after(table, cursor->place, count); at < count; at++) {
         int result = tsm_dict_begin_read_at(dict, lookup, at);
@@ -200,7 +200,7 @@ int tenshm_dict_next(struct tenshm_dict *dict, struct tenshm_cursor *cursor, voi
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_cursor, cursor));
     struct dict_query query = {.dict = dict, .buffer = buffer, .capacity = capacity, .out = out};
     struct dict_lookup lookup = {0};
-    if (!cursor->place[END]) /* Pairs with count_up(): only the last may not be committed yet. */
+    if (!cursor->place[END]) /* Pairs with count_up(): only the last write may not be committed. */
         cursor->place[END] = LOAD(dict->shared->insertions, acquire) + 1;
     int result;
     while ((result = try_next(&query, cursor, &lookup)) == DICT_AGAIN)

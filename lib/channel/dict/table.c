@@ -1,11 +1,21 @@
 /* Replacing a dict's table, and freeing the blocks that it does not hold. */
 #include "channel/dict/dict.h"
 
-static uint64_t extent_bytes(unsigned extent)
+static uint64_t staging_bytes(unsigned extent)
+{
+    return sizeof(tsm_slot) << extent / 2;
+}
+
+static uint64_t bytes_before_staging(unsigned extent)
 {
     uint64_t slots = (uint64_t)1 << extent / 2;
     return sizeof(struct shared_dict_table) + slots * sizeof(tsm_slot) +
            slots / 4 * 3 * sizeof(struct dict_order_entry);
+}
+
+static uint64_t extent_bytes(unsigned extent)
+{
+    return bytes_before_staging(extent) + staging_bytes(extent);
 }
 
 int tsm_dict_map(struct tenshm_dict *dict, unsigned extent)
@@ -22,7 +32,18 @@ static int reserve_extent(struct tenshm_dict *dict, unsigned extent)
     struct tsm_channel_file *file = &dict->channel.file;
     _Atomic uint64_t *offset = &dict->shared->extents[extent];
     TSM_TRY(tsm_extent_place(file, offset, extent_bytes(extent)));
-    return tsm_segment_reserve(&file->segment, LOAD(*offset, relaxed), extent_bytes(extent));
+    return tsm_segment_reserve(&file->segment, LOAD(*offset, relaxed),
+                               bytes_before_staging(extent));
+}
+
+int tsm_dict_reserve_staging(struct tenshm_dict *dict, const struct dict_table *table)
+{
+    unsigned extent = table->table_id % DICT_EXTENTS;
+    uint64_t offset = LOAD(dict->shared->extents[extent], relaxed) + bytes_before_staging(extent);
+    if (!table->shared->has_staging_pages)
+        TSM_TRY(tsm_segment_reserve(&dict->channel.file.segment, offset, staging_bytes(extent)));
+    table->shared->has_staging_pages = true;
+    return 0;
 }
 
 /* A table that `keys` fill at most half of, so that as many again can arrive before the next. */
@@ -41,7 +62,8 @@ static int start_table(struct tenshm_dict *dict, uint64_t keys, struct dict_tabl
         result = reserve_extent(dict, extent);
     }
     TSM_TRY(result);
-    TSM_TRY(dict_table_of(dict, (table_id / DICT_EXTENTS + 1) * DICT_EXTENTS + extent, out));
+    TSM_TRY(
+        dict_table_of(dict, (table_id & -DICT_NEXT_TABLE_ID) + DICT_NEXT_TABLE_ID + extent, out));
     FENCE(release); /* A stale reader who sees this table change sees that it is not current. */
     for (uint32_t i = 0; i <= out->mask; i++)
         STORE(out->shared->slots[i], 0, relaxed);
@@ -64,7 +86,7 @@ static int move_keys(struct tenshm_dict *dict, const struct dict_table *from,
 {
     const struct dict_order_entry *order = table_order(from);
     uint32_t end = tsm_min(LOAD(from->shared->order_end, relaxed), table_capacity(from));
-    /* With no arrival gone, there is no need to look at each one's block. */
+    /* If every order entry is live, there is no need to look at each one's block. */
     bool all_live = end == table_length(from, LOAD(from->shared->length, relaxed));
     struct dict_lookup lookup = {.table = *from};
     for (uint32_t i = 0; i < end; i++) {
@@ -81,12 +103,12 @@ static int move_keys(struct tenshm_dict *dict, const struct dict_table *from,
     return 0;
 }
 
-int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from)
+int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from, uint64_t more)
 {
     struct dict_table table;
     uint32_t count = 0;
-    TSM_TRY(start_table(dict, from ? table_length(from, LOAD(from->shared->length, relaxed)) : 0,
-                        &table));
+    uint64_t keys = from ? table_length(from, LOAD(from->shared->length, relaxed)) : 0;
+    TSM_TRY(start_table(dict, keys + more, &table));
     if (from)
         TSM_TRY(move_keys(dict, from, &table, &count));
     table.shared->filled = count;
@@ -94,7 +116,7 @@ int tsm_dict_rebuild(struct tenshm_dict *dict, const struct dict_table *from)
     STORE(table.shared->order_end, count, relaxed);
     STORE(table.shared->length, count - table_length(&table, 0), relaxed);
     tsm_fault_point("dict-rebuilt");
-    STORE(dict->shared->table_id, table.table_id, release); /* Pairs with dict_table(). */
+    STORE(dict->shared->table_id, table.table_id, release); /* Pairs with dict_current_table(). */
     return 0;
 }
 

@@ -1,108 +1,7 @@
-/* Changing a dict, under a lock that passes on when its holder dies. */
-#include "channel/dict/dict.h"
+/* Changing one key of a dict, or clearing it. */
+#include "channel/dict/write.h"
+
 #include "core/reserved.h"
-
-/* A stream is this many writes, each this soon after the last. One that is interrupted rests. */
-#define STREAM_WRITES 16
-#define STREAM_PERIOD 250 /* In nanoseconds. */
-#define STREAM_BACK_OFF TSM_MILLISECOND
-
-/* ---- The lock ------------------------------------------------------------------------------ */
-
-struct dict_lock_wait {
-    struct tenshm_dict *dict;
-    bool inherited;
-};
-
-TSM_HOT bool try_lock(struct tenshm_dict *dict, uint64_t owner)
-{
-    return CAS(dict->shared->lock, owner, dict->channel.member_id, acquire); /* From unlock(). */
-}
-
-TSM_HOT int unlock(struct tenshm_dict *dict, int result)
-{
-    STORE(dict->shared->lock, 0, release);
-    tsm_wakeup_one(&dict->shared->unlocked);
-    return result < 0 ? result : 0;
-}
-
-static int poll_lock(void *context)
-{
-    const struct dict_lock_wait *wait = context;
-    struct tenshm_dict *dict = wait->dict;
-    return wait->inherited || (!LOAD(dict->shared->lock, relaxed) && try_lock(dict, 0));
-}
-
-static int inherit_lock_if_owner_died(void *context)
-{
-    struct dict_lock_wait *wait = context;
-    struct tenshm_dict *dict = wait->dict;
-    uint64_t owner = LOAD(dict->shared->lock, relaxed);
-    wait->inherited =
-        owner && !tsm_channel_is_alive(&dict->channel, owner) && try_lock(dict, owner);
-    return 0;
-}
-
-/*
- * Each time that the lock changes cores, the entries follow it, at several times the cost of a
- * write. So writers that do nothing else take long turns. One that writes now and then never rests.
- */
-static int back_off_after_stream(struct tenshm_dict *dict, struct tsm_time_limit *limit)
-{
-    int64_t now = tsm_now(), writes = (int64_t)LOAD(dict->turn_writes, relaxed);
-    if (writes < STREAM_WRITES || now - LOAD(dict->turn_began, relaxed) > writes * STREAM_PERIOD ||
-        !tsm_time_limit_exceeds(limit, 2.0 * STREAM_BACK_OFF / TSM_SECOND))
-        return 0;
-    _Atomic uint32_t never = 0;
-    return tsm_futex_wait(&never, 0, TSM_EVERYONE, now + STREAM_BACK_OFF) < 0
-               ? tsm_fail_interrupted()
-               : 0;
-}
-
-static __attribute__((noinline)) int lock_slowly(struct tenshm_dict *dict, double timeout)
-{
-    struct dict_lock_wait wait = {dict};
-    struct tsm_time_limit limit = {timeout};
-    if (!tsm_channel_has_joined(&dict->channel))
-        TSM_TRY(tsm_channel_join(&dict->channel));
-    TSM_TRY(back_off_after_stream(dict, &limit));
-    TSM_TRY(tsm_wakeup_wait(
-        &(struct tsm_waiter){.wakeup = &dict->shared->unlocked,
-                             .poll = poll_lock,
-                             .check_peers = inherit_lock_if_owner_died,
-                             .context = &wait,
-                             .timeout_message = "another writer has the dict; it may be stopped",
-                             .wakes_one = true,
-                             .pauses = 4 * TSM_PAUSES_PER_MICROSECOND},
-        &limit));
-    STORE(dict->turn_writes, 0, relaxed);
-    STORE(dict->turn_began, tsm_now(), relaxed);
-    int result = wait.inherited ? tsm_dict_free_unreferenced(dict) : 0;
-    return result < 0 ? unlock(dict, result) : 0;
-}
-
-TSM_HOT int lock(struct tenshm_dict *dict, double timeout)
-{
-    if (LIKELY(tsm_channel_has_joined(&dict->channel) && try_lock(dict, 0)))
-        return 0;
-    return lock_slowly(dict, timeout);
-}
-
-/* ---- Steps under the lock ------------------------------------------------------------------ */
-
-TSM_HOT uint64_t count_up(_Atomic uint64_t *counter)
-{
-    uint64_t count = LOAD(*counter, relaxed) + 1; /* The lock makes us its only writer. */
-    STORE(*counter, count, release);              /* Pairs with tenshm_dict_next(). */
-    return count;
-}
-
-TSM_HOT int find(struct tenshm_dict *dict, struct tenshm_bytes key, struct dict_lookup *lookup)
-{
-    lookup->is_retrying = false;
-    int found = dict_find(dict, key, lookup);
-    return UNLIKELY(found == DICT_AGAIN) ? tsm_channel_damaged(&dict->channel) : found;
-}
 
 TSM_HOT int check_version(const struct dict_lookup *lookup, bool found, uint64_t expected)
 {
@@ -112,64 +11,13 @@ TSM_HOT int check_version(const struct dict_lookup *lookup, bool found, uint64_t
     return tsm_fail(EAGAIN, "the key's version is not the one expected");
 }
 
-TSM_HOT int allocate(struct tenshm_dict *dict, uint64_t size, struct tsm_block_snapshot *out)
-{
-    unsigned size_class = size <= TSM_LARGEST_PAYLOAD ? tsm_class_for(size) : TSM_CLASSES;
-    tsm_ref last_freed = size_class < TSM_SMALL_CLASSES ? dict->shared->last_freed[size_class] : 0;
-    if (last_freed && tsm_class_of(last_freed) == size_class) {
-        dict->shared->last_freed[size_class] = 0;
-        if (tsm_heap_try_allocate(&dict->channel.heap, last_freed, TSM_NO_PARTICIPANT, out))
-            return 0;
-    }
-    return tsm_heap_allocate(&dict->channel.heap, size, TSM_NO_PARTICIPANT, out);
-}
-
-TSM_HOT void free_block(struct tenshm_dict *dict, struct tsm_block_snapshot snapshot)
-{
-    if (UNLIKELY(tsm_is_large(snapshot.ref))) {
-        tsm_heap_free(&dict->channel.heap, snapshot, TSM_NO_PARTICIPANT);
-        return;
-    }
-    STORE(snapshot.block->state, tsm_state(snapshot.state, TSM_BLOCK_FREE, 0), release);
-    dict->shared->last_freed[tsm_class_of(snapshot.ref)] = snapshot.ref;
-}
-
-TSM_HOT int write_block(struct tenshm_dict *dict, const struct tenshm_item *item,
-                        struct tenshm_bytes label, uint64_t number, struct tsm_block_snapshot *out)
-{
-    if (UNLIKELY(item->key.size > TENSHM_MAX_KEY || label.size > TENSHM_MAX_KEY))
-        return tsm_fail(EINVAL, "a key or its label has over 1 GiB; use a digest of it");
-    uint64_t size = tsm_min(tsm_pieces_size(item->pieces, item->count), TSM_LARGEST_PAYLOAD + 1);
-    TSM_TRY(allocate(dict, item->key.size + label.size + size, out));
-    tsm_fault_point("dict-allocated");
-    uint64_t version = count_up(&dict->shared->writes);
-    count_up(&dict->turn_writes);
-    /* Nobody patrols a dict, so its writers do this now and then. */
-    if (UNLIKELY(version % 256 == 0 || tsm_is_large(out->ref)))
-        tsm_heap_trim_idle(&dict->channel.heap, TSM_NO_PARTICIPANT);
-    struct tsm_block *block = out->block;
-    STORE(block->size, size, relaxed);
-    STORE(block->tag, item->tag, relaxed);
-    STORE(block->number, number, relaxed);
-    STORE(block->version, version, relaxed);
-    STORE(block->key_size, item->key.size, relaxed);
-    STORE(block->label_size, label.size, relaxed);
-    tsm_copy(block->data, item->key.data, item->key.size);
-    tsm_copy(block->data + item->key.size, label.data, label.size);
-    tsm_pieces_copy(block->data + item->key.size + label.size, item->pieces, item->count);
-    /* Now it has a key, by which a sweep can tell whether it was committed. */
-    STORE(block->state, tsm_state(out->state, TSM_BLOCK_FILLED, TSM_NO_PARTICIPANT), release);
-    tsm_fault_point("dict-written");
-    return 0;
-}
-
 TSM_HOT void commit(const struct dict_lookup *lookup, tsm_slot slot)
 {
-    STORE(lookup->table.shared->slots[lookup->slot], slot, release); /* Pairs with dict_enter(). */
+    STORE(lookup->table.shared->slots[lookup->slot], slot, release); /* Pairs with table_slot(). */
     tsm_fault_point("dict-committed");
 }
 
-/* Before the visit's slot gains or loses a key. */
+/* Before the lookup's slot gains or loses a key. */
 TSM_HOT void prepare_length(const struct dict_lookup *lookup, bool is_live)
 {
     const struct dict_table *table = &lookup->table;
@@ -178,24 +26,13 @@ TSM_HOT void prepare_length(const struct dict_lookup *lookup, bool is_live)
     tsm_fault_point("dict-counted");
 }
 
-TSM_HOT void append_to_order(const struct dict_lookup *lookup, uint64_t number)
-{
-    struct shared_dict_table *table = lookup->table.shared;
-    uint32_t position = LOAD(table->order_end, relaxed);
-    STORE(table_order(&lookup->table)[position].number, number, relaxed);
-    STORE(table_order(&lookup->table)[position].slot, lookup->slot, relaxed);
-    table->filled += !LOAD(table->slots[lookup->slot], relaxed);
-    STORE(table->order_end, position + 1, release);
-}
-
 static int insert(struct tenshm_dict *dict, const struct tenshm_item *item,
                   struct dict_lookup lookup)
 {
-    const struct shared_dict_table *table = lookup.table.shared;
     if (item->labels_seen)
         TSM_TRY(tsm_dict_check_labels(dict, &lookup.table, item->labels_seen));
-    if (tsm_max(LOAD(table->order_end, relaxed), table->filled) >= table_capacity(&lookup.table)) {
-        TSM_TRY(tsm_dict_rebuild(dict, &lookup.table));
+    if (!has_room_for(&lookup.table, 1)) {
+        TSM_TRY(tsm_dict_rebuild(dict, &lookup.table, 0));
         TSM_TRY(find(dict, item->key, &lookup));
     }
     struct tsm_block_snapshot snapshot;
@@ -211,17 +48,14 @@ static int insert(struct tenshm_dict *dict, const struct tenshm_item *item,
 TSM_HOT int overwrite(struct tenshm_dict *dict, const struct tenshm_item *item,
                       const struct dict_lookup *lookup)
 {
-    struct tsm_block *old = lookup->snapshot.block;
-    struct tenshm_bytes label = {old->data + lookup->key_size, lookup->label_size};
     struct tsm_block_snapshot snapshot;
-    TSM_TRY(write_block(dict, item, label, LOAD(old->number, relaxed), &snapshot));
+    TSM_TRY(write_successor(dict, item, lookup, &snapshot));
     commit(lookup, (tsm_slot)lookup->hash << 32 | snapshot.ref);
     free_block(dict, lookup->snapshot);
     return 0;
 }
 
-/* Drop the arrivals that are gone from both ends, so that neither end is searched twice. */
-static void trim_order(struct tenshm_dict *dict, const struct dict_table *table)
+void tsm_dict_trim_order(struct tenshm_dict *dict, const struct dict_table *table)
 {
     struct dict_lookup lookup = {.table = *table};
     uint32_t end = tsm_min(LOAD(table->shared->order_end, relaxed), table_capacity(table));
@@ -239,7 +73,7 @@ static void remove_key(struct tenshm_dict *dict, const struct dict_lookup *looku
     prepare_length(lookup, true);
     commit(lookup, SLOT_TOMBSTONE);
     free_block(dict, lookup->snapshot);
-    trim_order(dict, &lookup->table);
+    tsm_dict_trim_order(dict, &lookup->table);
 }
 
 /* ---- The calls ----------------------------------------------------------------------------- */
@@ -257,8 +91,7 @@ int tenshm_dict_swap(struct tenshm_dict *dict, const struct tenshm_item *item, u
                      double timeout)
 {
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_item, item));
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, swap(dict, item, expected));
+    return WITH_LOCK(dict, timeout, swap(dict, item, expected));
 }
 
 int tenshm_dict_set(struct tenshm_dict *dict, const void *key, size_t key_size, const void *value,
@@ -266,8 +99,7 @@ int tenshm_dict_set(struct tenshm_dict *dict, const void *key, size_t key_size, 
 {
     struct tenshm_item item = {
         .key = {key, key_size}, .pieces = &(struct tenshm_bytes){value, size}, .count = 1};
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, swap(dict, &item, TENSHM_ANY_VERSION));
+    return WITH_LOCK(dict, timeout, swap(dict, &item, TENSHM_ANY_VERSION));
 }
 
 static int add(struct tenshm_dict *dict, const struct tenshm_item *named, int64_t amount,
@@ -299,8 +131,7 @@ int tenshm_dict_add(struct tenshm_dict *dict, const struct tenshm_item *item, in
                     double timeout, int64_t *sum)
 {
     TSM_TRY(TSM_CHECK_RESERVED(tenshm_item, item));
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, add(dict, item, amount, sum));
+    return WITH_LOCK(dict, timeout, add(dict, item, amount, sum));
 }
 
 /* With no `out`, nothing is copied. */
@@ -321,16 +152,16 @@ static int pop(struct tenshm_dict *dict, struct tenshm_bytes key, uint64_t expec
 int tenshm_dict_delete(struct tenshm_dict *dict, const void *key, size_t key_size,
                        uint64_t expected, double timeout)
 {
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, pop(dict, (struct tenshm_bytes){key, key_size}, expected, NULL, 0, NULL));
+    return WITH_LOCK(dict, timeout,
+                     pop(dict, (struct tenshm_bytes){key, key_size}, expected, NULL, 0, NULL));
 }
 
 int tenshm_dict_pop(struct tenshm_dict *dict, const void *key, size_t key_size, void *buffer,
                     size_t capacity, double timeout, struct tenshm_entry *out)
 {
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, pop(dict, (struct tenshm_bytes){key, key_size}, TENSHM_ANY_VERSION, buffer,
-                            capacity, out));
+    return WITH_LOCK(
+        dict, timeout,
+        pop(dict, (struct tenshm_bytes){key, key_size}, TENSHM_ANY_VERSION, buffer, capacity, out));
 }
 
 static int pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity,
@@ -338,7 +169,7 @@ static int pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity,
 {
     struct dict_lookup lookup = {0};
     TSM_TRY(dict_current_table(dict, &lookup.table));
-    trim_order(dict, &lookup.table); /* A writer may have died before it could. */
+    tsm_dict_trim_order(dict, &lookup.table); /* A writer may have died before it could. */
     uint32_t end = LOAD(lookup.table.shared->order_end, relaxed);
     int found = end ? tsm_dict_begin_read_at(dict, &lookup, end - 1) : DICT_MISSING;
     if (found != DICT_FOUND)
@@ -351,13 +182,12 @@ static int pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity,
 int tenshm_dict_pop_last(struct tenshm_dict *dict, void *buffer, size_t capacity, double timeout,
                          struct tenshm_entry *out)
 {
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, pop_last(dict, buffer, capacity, out));
+    return WITH_LOCK(dict, timeout, pop_last(dict, buffer, capacity, out));
 }
 
 static int clear(struct tenshm_dict *dict)
 {
-    TSM_TRY(tsm_dict_rebuild(dict, NULL));
+    TSM_TRY(tsm_dict_rebuild(dict, NULL, 0));
     tsm_fault_point("dict-cleared");
     TSM_TRY(tsm_dict_free_unreferenced(dict));
     tsm_heap_trim(&dict->channel.heap, TSM_NO_PARTICIPANT);
@@ -366,6 +196,5 @@ static int clear(struct tenshm_dict *dict)
 
 int tenshm_dict_clear(struct tenshm_dict *dict, double timeout)
 {
-    TSM_TRY(lock(dict, timeout));
-    return unlock(dict, clear(dict));
+    return WITH_LOCK(dict, timeout, clear(dict));
 }
