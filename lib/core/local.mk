@@ -6,6 +6,7 @@ libcore_la_SOURCES += \
 	lib/core/error.c \
 	lib/core/lifetime/build-election.c \
 	lib/core/lifetime/lifetime-link.c \
+	lib/core/lifetime/loan-cycles.c \
 	lib/core/lifetime/loan.c \
 	lib/core/lifetime/reap.c \
 	lib/core/lifetime/remove.c \

@@ -332,6 +332,25 @@ START_TEST(loan_keeps_an_object_until_it_is_redeemed_or_its_carrier_goes)
 }
 END_TEST
 
+START_TEST(loans_keep_a_chain_of_objects_until_its_first_goes)
+{
+    const char *names[] = {"a", "b", "c", "d"};
+    struct tenshm_dataset *first = create_number("a", 0, 0);
+    for (int i = 1; i < 4; i++) {
+        struct tenshm_dataset *next = create_number(names[i], i, 0);
+        struct tenshm_loan loan;
+        ASSERT_OK(tenshm_lend(names[i], tenshm_dataset_id(next), names[i - 1], &loan));
+        ASSERT_OK(tenshm_lend(names[i], tenshm_dataset_id(next), names[i], &loan));
+        tenshm_dataset_close(next);
+    }
+    ASSERT_OK(tenshm_collect(NULL, NULL));
+    ck_assert_int_eq(open_number("d"), 3);
+    tenshm_dataset_close(first);
+    ASSERT_OK(tenshm_collect(NULL, NULL));
+    ck_assert(!exists("b") && !exists("d"));
+}
+END_TEST
+
 START_TEST(loan_opens_an_object_whose_name_has_been_replaced)
 {
     create_number("carrier", 0, 0);
@@ -465,6 +484,7 @@ int main(void)
     tcase_add_test(tests, newer_layout_is_refused);
     tcase_add_test(tests, list_gives_live_objects_in_order);
     tcase_add_loop_test(tests, loan_keeps_an_object_until_it_is_redeemed_or_its_carrier_goes, 0, 2);
+    tcase_add_test(tests, loans_keep_a_chain_of_objects_until_its_first_goes);
     tcase_add_test(tests, loan_opens_an_object_whose_name_has_been_replaced);
     tcase_add_test(tests, segment_never_takes_the_place_of_a_closed_stdout);
     tcase_add_test(tests, signal_ends_the_wait_for_a_stopped_keeper);

@@ -10,6 +10,8 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "core/os/shm-file.h"
 
 struct tsm_lifetime_links {
@@ -23,6 +25,15 @@ struct tsm_lifetime_links tsm_lifetime_links_of(const struct tsm_name *sibling,
 
 /* Give the file behind `fd` a lifetime link, unless it has one, and report the link's number. */
 int tsm_lifetime_link_ensure(const struct tsm_name *sibling, int fd, uint64_t *number);
+
+/*
+ * Whether this failure to open a lifetime link proves that its object is gone. EACCES does, as
+ * another user then has the name. Running out of descriptors, for example, does not.
+ */
+static inline bool tsm_proves_gone(int code)
+{
+    return code == -ENOENT || code == -EACCES;
+}
 
 /* Count the hard links of `file` that are not lifetime links: its name, and its loans. */
 static inline unsigned tsm_other_links(const struct tsm_name *sibling, const struct tsm_file *file)

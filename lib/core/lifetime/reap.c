@@ -2,18 +2,10 @@
 
 #include "core/error.h"
 #include "core/lifetime/lifetime-link.h"
+#include "core/lifetime/loan-cycles.h"
 #include "core/os/file-lock.h"
 #include "core/util.h"
 #include "keeper/client.h"
-
-/*
- * Whether this failure to open a lifetime link proves that its object is gone. EACCES does, as
- * another user then has the name. Running out of descriptors, for example, does not.
- */
-static bool proves_gone(int code)
-{
-    return code == -ENOENT || code == -EACCES;
-}
 
 static uint64_t current_part(int fd)
 {
@@ -30,7 +22,7 @@ static bool is_current_part(const struct tsm_name *name, uint64_t id, uint64_t p
     tsm_name_of_lifetime_link(name, id, &link);
     TSM_AUTO_CLOSE int fd = tsm_file_open(link.path, false, &file);
     if (fd < 0)
-        return !proves_gone(fd);
+        return !tsm_proves_gone(fd);
     /* read() may tear the word while a publisher changes it, so read until two reads agree. */
     for (uint64_t seen = current_part(fd), again; seen != part; seen = again)
         if ((again = current_part(fd)) == seen)
@@ -129,19 +121,20 @@ int tsm_reap(const struct tsm_name *name, struct tsm_reaping *tally)
     return 0;
 }
 
-/*
- * Whether the loan's carrier is alive. A carrier that is itself only lent does not count, so that
- * loans cannot keep each other alive in a cycle.
- */
-static bool is_carried(const struct tsm_name *loan, uint64_t carrier)
+/* Whether the loan's carrier is alive, which it may be only because it is lent in turn. */
+static bool is_carried(const struct tsm_name *loan, uint64_t carrier, struct tsm_reaping *tally)
 {
     struct tsm_name link;
     struct tsm_file file;
     tsm_name_of_lifetime_link(loan, carrier, &link);
     TSM_AUTO_CLOSE int fd = tsm_file_open(link.path, false, &file);
     if (fd < 0)
-        return !proves_gone(fd);
-    return tsm_is_held(fd) || (file.keep_bit && tsm_other_links(loan, &file) > 0);
+        return !tsm_proves_gone(fd);
+    if (tsm_is_held(fd))
+        return true;
+    tally->may_have_cycles |= !file.keep_bit;
+    /* A holder may have lent it and let go since we opened it, so count its links afresh. */
+    return tsm_file_describe(fd, &file) < 0 || tsm_other_links(loan, &file) > 0;
 }
 
 static int reap_or_end_loan(void *context, const struct tsm_name *name)
@@ -151,7 +144,7 @@ static int reap_or_end_loan(void *context, const struct tsm_name *name)
     /* Errors are ignored, so that one file that cannot be reaped does not stop the rest. */
     if (!tsm_name_is_loan(name, &carrier))
         tsm_reap(name, tally);
-    else if (is_carried(name, carrier))
+    else if (is_carried(name, carrier, tally))
         tally->to_watch++;
     else if (unlink(name->path) == 0)
         tally->loans_ended = true;
@@ -162,8 +155,10 @@ int tsm_reap_namespace(const char *ns, struct tsm_reaping *tally)
 {
     do {
         tally->to_watch = 0;
-        tally->loans_ended = false;
+        tally->loans_ended = tally->may_have_cycles = false;
         TSM_TRY(tsm_name_each(ns, reap_or_end_loan, tally));
+        if (tally->may_have_cycles && !tally->loans_ended)
+            tsm_end_loan_cycles(ns, tally);
         /* An object may have lived only on a loan that has just ended, so look again. */
     } while (tally->loans_ended);
     return 0;

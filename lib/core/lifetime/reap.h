@@ -19,6 +19,7 @@ struct tsm_reaping {
     uint64_t bytes;
     size_t to_watch; /* Files that may need reaping when some holder dies. */
     bool loans_ended;
+    bool may_have_cycles; /* Some loan's carrier is neither held nor kept. */
 };
 
 /*
