@@ -33,6 +33,7 @@ tools_tenshm_SOURCES = \
 	tools/verbs/run.c \
 	tools/verbs/save.c \
 	tools/verbs/serve.c \
+	tools/verbs/tail-python.c \
 	tools/verbs/tail.c \
 	tools/doctor/doctor.c \
 	tools/doctor/gpu-checks.c \

@@ -55,6 +55,18 @@ START_TEST(prints_json_lines)
 }
 END_TEST
 
+START_TEST(prints_a_damaged_message_of_pythons_as_bytes)
+{
+    const uint64_t plain = 0x70790002, record = 0x70790005;
+    put("t\2Ns\1x", plain);
+    put("t\2Ns\5x", plain);
+    put("a\2\2\xff", plain);
+    put("t\4s\1ms", record);
+    ck_assert_str_eq(process_run("tenshm tail log -n 4").out,
+                     "(None, 'x')\nt\\x02Ns\\x05x\na\\x02\\x02\\xff\nt\\x04s\\x01ms\n");
+}
+END_TEST
+
 START_TEST(says_how_many_it_skipped_and_ends_with_the_ring)
 {
     put("first", 0);
@@ -91,6 +103,7 @@ int main(void)
     TCase *tests = test_case("tail");
     tcase_add_test(tests, prints_messages_as_they_come_and_takes_none);
     tcase_add_test(tests, prints_json_lines);
+    tcase_add_test(tests, prints_a_damaged_message_of_pythons_as_bytes);
     tcase_add_test(tests, says_how_many_it_skipped_and_ends_with_the_ring);
     tcase_add_test(tests, refuses_what_is_not_a_ring);
     return run_case(tests);

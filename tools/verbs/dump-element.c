@@ -27,7 +27,8 @@ static int fewest_float_digits(double value)
     return digits;
 }
 
-static void print_real(enum tenshm_dtype dtype, const unsigned char *bytes, bool with_sign)
+static void print_real(FILE *out, enum tenshm_dtype dtype, const unsigned char *bytes,
+                       bool with_sign)
 {
     size_t size = tenshm_dtype_bits(dtype) / 8;
     double given, value, back;
@@ -41,17 +42,17 @@ static void print_real(enum tenshm_dtype dtype, const unsigned char *bytes, bool
         snprintf(text, sizeof(text), with_sign ? "%+.*g" : "%.*g", digits, value);
         tenshm_convert(&back, dtype, &(double){strtod(text, NULL)}, TENSHM_F64, 1, 1);
     } while (memcmp((unsigned char *)&back, bytes, size) != 0 && digits++ < DBL_DECIMAL_DIG);
-    fputs(text, stdout);
+    fputs(text, out);
 }
 
-static void print_complex(enum tenshm_dtype half, const unsigned char *bytes)
+static void print_complex(FILE *out, enum tenshm_dtype half, const unsigned char *bytes)
 {
-    print_real(half, bytes, false);
-    print_real(half, bytes + tenshm_dtype_bits(half) / 8, true);
-    putchar('j');
+    print_real(out, half, bytes, false);
+    print_real(out, half, bytes + tenshm_dtype_bits(half) / 8, true);
+    putc('j', out);
 }
 
-static void print_integer(const unsigned char *bytes, size_t size, bool is_signed)
+static void print_integer(FILE *out, const unsigned char *bytes, size_t size, bool is_signed)
 {
     bool negative = is_signed && bytes[size - 1] >= 0x80;
     uint64_t value = negative ? UINT64_MAX : 0;
@@ -63,19 +64,19 @@ static void print_integer(const unsigned char *bytes, size_t size, bool is_signe
         digits[count++] = (char)('0' + value % 10);
     while (value /= 10);
     if (negative)
-        putchar_unlocked('-');
+        putc_unlocked('-', out);
     while (count > 0)
-        putchar_unlocked(digits[--count]);
+        putc_unlocked(digits[--count], out);
 }
 
-static void print_hex(const unsigned char *bytes, size_t size)
+static void print_hex(FILE *out, const unsigned char *bytes, size_t size)
 {
-    fputs("0x", stdout);
+    fputs("0x", out);
     for (size_t i = 0; i < size; i++)
-        printf("%02x", bytes[i]);
+        fprintf(out, "%02x", bytes[i]);
 }
 
-static void print_code_point(uint32_t point)
+static void print_code_point(FILE *out, uint32_t point)
 {
     static const unsigned char leads[] = {0x00, 0xC0, 0xE0, 0xF0};
     unsigned char utf8[4];
@@ -84,52 +85,52 @@ static void print_code_point(uint32_t point)
     for (int i = more; i > 0; i--, point >>= 6)
         utf8[i] = 0x80 | (point & 0x3F);
     utf8[0] = (unsigned char)(leads[more] | point);
-    cli_put_bytes(stdout, utf8, (size_t)more + 1);
+    cli_put_bytes(out, utf8, (size_t)more + 1);
 }
 
 /* NumPy pads its strings with zeros. */
-static void print_padded(const unsigned char *bytes, size_t size, bool is_utf32)
+static void print_padded(FILE *out, const unsigned char *bytes, size_t size, bool is_utf32)
 {
     size_t used = size;
     while (used > 0 && bytes[used - 1] == 0)
         used--;
-    putchar('"');
+    putc('"', out);
     for (size_t i = 0; is_utf32 && i < used && i + 4 <= size; i += 4) {
         uint32_t point;
         memcpy(&point, bytes + i, sizeof(point));
-        print_code_point(point);
+        print_code_point(out, point);
     }
     if (!is_utf32)
-        cli_put_bytes(stdout, bytes, used);
-    putchar('"');
+        cli_put_bytes(out, bytes, used);
+    putc('"', out);
 }
 
-static void print_numpy(const char *descr, const unsigned char *bytes, size_t size)
+static void print_numpy(FILE *out, const char *descr, const unsigned char *bytes, size_t size)
 {
     if (strncmp(descr, "'<U", 3) == 0 || strncmp(descr, "'|S", 3) == 0)
-        print_padded(bytes, size, descr[2] == 'U');
+        print_padded(out, bytes, size, descr[2] == 'U');
     else if (size == 16 && strcmp(descr, "'<c16'") == 0)
-        print_complex(TENSHM_F64, bytes);
+        print_complex(out, TENSHM_F64, bytes);
     else if (size == 8 && strncasecmp(descr, "'<M8", 4) == 0)
-        print_integer(bytes, size, true);
+        print_integer(out, bytes, size, true);
     else
-        print_hex(bytes, size);
+        print_hex(out, bytes, size);
 }
 
-void element_print(const struct tenshm_array *array, const unsigned char *bytes)
+void element_print(FILE *out, const struct tenshm_array *array, const unsigned char *bytes)
 {
     size_t size = element_size(array);
     enum tenshm_dtype dtype = array->dtype;
     if (array->numpy_dtype)
-        print_numpy(array->numpy_dtype, bytes, size);
+        print_numpy(out, array->numpy_dtype, bytes, size);
     else if (dtype == TENSHM_BOOL)
-        fputs(*bytes ? "true" : "false", stdout);
+        fputs(*bytes ? "true" : "false", out);
     else if (dtype <= TENSHM_I64)
-        print_integer(bytes, size, tenshm_dtype_name(dtype)[0] == 'I');
+        print_integer(out, bytes, size, tenshm_dtype_name(dtype)[0] == 'I');
     else if (dtype <= TENSHM_F64)
-        print_real(dtype, bytes, false);
+        print_real(out, dtype, bytes, false);
     else if (dtype == TENSHM_C64)
-        print_complex(TENSHM_F32, bytes);
+        print_complex(out, TENSHM_F32, bytes);
     else
-        print_hex(bytes, size);
+        print_hex(out, bytes, size);
 }

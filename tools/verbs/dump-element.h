@@ -1,5 +1,7 @@
-/* How `tenshm dump` prints one element of an array, for each dtype. */
+/* How `tenshm dump` and `tenshm tail` print one element of an array, for each dtype. */
 #pragma once
+
+#include <stdio.h>
 
 #include "tenshm.h"
 
@@ -7,4 +9,4 @@
 uint64_t element_size(const struct tenshm_array *array);
 
 /* A number gets enough digits to be read back exactly. Other types may be in hexadecimal. */
-void element_print(const struct tenshm_array *array, const unsigned char *bytes);
+void element_print(FILE *out, const struct tenshm_array *array, const unsigned char *bytes);

@@ -138,7 +138,7 @@ static int print_line(struct dump *dump, const struct tenshm_array *array, uint6
         CLI_TRY(fetch_data(dump, array, (first + i) * size, size, &bytes));
         if (i > 0)
             putchar_unlocked(' ');
-        element_print(array, bytes);
+        element_print(stdout, array, bytes);
     }
     puts(shown < count ? " ..." : "");
     return 0;

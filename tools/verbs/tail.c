@@ -1,6 +1,9 @@
 /* `tenshm tail`: print a ring's messages as they come, without taking them. */
 #include <inttypes.h>
+#include <string.h>
 
+#include "core/util.h"
+#include "tail-python.h"
 #include "tools/common/errors.h"
 #include "tools/common/interrupts.h"
 #include "tools/common/options.h"
@@ -58,12 +61,17 @@ static json_t *json_tag(uint64_t tag)
 
 static int print_message(const struct tail_settings *settings, const struct tenshm_message *message)
 {
+    TSM_AUTO_FREE char *decoded = python_message_text(message);
+    const char *text = decoded ? decoded : message->data;
+    size_t size = decoded ? strlen(decoded) : message->size;
     if (settings->json)
         return cli_print_json(json_pack("{sI so sI so}", "lane", (json_int_t)message->lane, "tag",
                                         json_tag(message->tag), "size", (json_int_t)message->size,
-                                        "data", cli_json_bytes(message->data, message->size)));
-    const char *text = message->data;
-    cli_put_bytes(stdout, text, message->size - (message->size && text[message->size - 1] == '\n'));
+                                        "data", cli_json_bytes(text, size)));
+    if (decoded) /* Its strings have been escaped already. */
+        fputs(decoded, stdout);
+    else
+        cli_put_bytes(stdout, text, size - (size && text[size - 1] == '\n'));
     putchar('\n');
     return 0;
 }
