@@ -6,12 +6,20 @@ import os
 import costs
 import dicts
 import harness
+import managers
 import pools
 import records
 import streams
 from trials import Trials
 
-PARTS = {"streams": streams, "dicts": dicts, "pools": pools, "records": records, "costs": costs}
+PARTS = {
+    "streams": streams,
+    "dicts": dicts,
+    "managers": managers,
+    "pools": pools,
+    "records": records,
+    "costs": costs,
+}
 
 
 def main() -> None:

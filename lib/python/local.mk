@@ -21,9 +21,13 @@ lib_python__core_la_SOURCES = \
 	lib/python/ext/objects/client.c \
 	lib/python/ext/objects/contents.c \
 	lib/python/ext/objects/dataset.c \
+	lib/python/ext/objects/dict-access.c \
+	lib/python/ext/objects/dict-batch.c \
 	lib/python/ext/objects/dict.c \
 	lib/python/ext/objects/dlpack.c \
 	lib/python/ext/objects/form.c \
+	lib/python/ext/objects/held-jobs.c \
+	lib/python/ext/objects/list.c \
 	lib/python/ext/objects/pool.c \
 	lib/python/ext/objects/queue.c \
 	lib/python/ext/objects/ring.c \

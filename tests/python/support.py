@@ -137,3 +137,13 @@ def is_gone(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+def tenshm_command(*args):
+    """The output of the `tenshm` command, which must succeed."""
+    return subprocess.check_output([sys.executable, "-m", "tenshm", *args], text=True)
+
+
+def collect_garbage():
+    """Remove now whatever the keeper would remove in its next round."""
+    tenshm_command("gc")

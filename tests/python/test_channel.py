@@ -6,6 +6,7 @@ import copyreg
 import ctypes
 import dataclasses
 import datetime
+import json
 import multiprocessing
 import os
 import pickle
@@ -20,11 +21,13 @@ import pytest
 from support import (
     FORK,
     ROOT,
+    collect_garbage,
     eventually,
     names,
     run_forked,
     run_script,
     running_script,
+    tenshm_command,
     wait_until_blocked,
     when_blocked,
 )
@@ -117,6 +120,14 @@ def test_array_arrives_as_the_receivers_own(round_trip, array):
         np.testing.assert_array_equal(found, array, strict=True)
         assert found.flags.writeable and found.flags.aligned
         assert not np.shares_memory(found, array)
+
+
+def test_dtype_keeps_its_metadata(round_trip):
+    array = np.ones(2, np.dtype("f4", metadata={"unit": "m"}))
+    assert round_trip(np.ones(2, "f4")).dtype.metadata is None
+    assert (
+        round_trip(array).dtype.metadata == round_trip([array])[0].dtype.metadata == {"unit": "m"}
+    )
 
 
 def test_array_inside_an_object_skips_the_pickle(round_trip):
@@ -250,6 +261,41 @@ def test_handle_lives_until_it_is_received_though_its_sender_has_gone(kind, name
     eventually(lambda: f"{name}-abandoned" not in names())
     assert channel.get()["data"][0] == 5
     eventually(lambda: name not in names())
+
+
+def test_pickles_share_one_loan_that_ends_when_each_has_been_loaded(name):
+    def files():
+        return sum(os.environ["TENSHM_NAMESPACE"] in file for file in os.listdir("/dev/shm"))
+
+    with Dataset.create(name, [5]) as data:
+        pickles, before = [pickle.dumps(data)], files()
+        pickles += [pickle.dumps(data) for _ in range(100)]
+        assert files() <= before
+    random.Random(0).shuffle(pickles)
+    assert run_forked(lambda _: [pickle.loads(sent).close() for sent in pickles[1:] * 2]) == [0]
+    collect_garbage()
+    assert pickle.loads(pickles[0])["data"][0] == 5
+    eventually(lambda: name not in names())
+
+
+def test_tail_prints_plain_data_as_python_does(name):
+    plain = [7, -0.25, 3.0, 1e100, None, (), (1,), {"a": [True, b"\xff"], 2: "é\n\\"}, Box([1])]
+    others = {
+        "text": "text",
+        "Point(1, 'it\\'s')": Point(1, "it's"),
+        "[0.1, BOOL[1] [True]]": [np.float32(0.1), np.ones(1, bool)],
+        f"(I64[2, 500] [{', '.join(map(str, range(16)))}, ...], 1)": (
+            np.arange(1000).reshape(2, -1),
+            1,
+        ),
+    }
+    ring = Ring.create(name)
+    for value in *plain, *others.values(), {1}:
+        ring.put(value)
+    *lines, pickled = tenshm_command("tail", name, "-n", str(ring.qsize())).splitlines()
+    assert lines == [*map(repr, plain), *others]
+    assert pickled.startswith("<a pickled object of ")
+    assert json.loads(tenshm_command("tail", name, "-n1", "--json"))["data"] == "7"
 
 
 def test_handle_goes_with_the_channel_that_carries_it(name):
@@ -387,6 +433,64 @@ def test_task_done_finishes_the_calling_threads_job():
 
     run_forked(work)
     assert jobs.get(timeout=30) == "held"
+
+
+def finish_second_on_another_thread(jobs):
+    jobs.get(), jobs.get()
+    (thread := threading.Thread(target=jobs.task_done)).start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("work", "repeated"),
+    [
+        (finish_second_on_another_thread, {"slow", "fast"}),
+        (lambda jobs: (jobs.get(), jobs.get(), jobs.task_done()), {"slow", "fast"}),
+        (lambda jobs: (jobs.get(), jobs.task_done(jobs.get())), {"slow"}),
+        (lambda jobs: (jobs.get(), jobs.get(), jobs.task_done(), jobs.task_done()), set()),
+    ],
+)
+def test_no_job_is_lost_when_jobs_finish_out_of_order(work, repeated):
+    jobs = JoinableQueue.create(redeliver=True)
+    jobs.put("slow")
+    jobs.put("fast")
+    run_forked(lambda _: (work(jobs), os.kill(os.getpid(), signal.SIGKILL)))
+    assert {jobs.get(timeout=30) for _ in repeated} == repeated
+    for _ in repeated:
+        jobs.task_done()
+    jobs.join(30)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_job_is_finished_only_once_it_is_done_whichever_calls_name_their_jobs(seed):
+    rng, jobs = random.Random(seed), JoinableQueue.create(redeliver=True)
+    taker, undone = JoinableQueue.open(jobs.name), []
+    for i in range(rng.randrange(30)):
+        jobs.put([i])
+        undone.append(taker.get())
+        while undone and rng.random() < 0.5:
+            taker.task_done(*[undone.pop(rng.randrange(len(undone)))][: rng.randrange(2)])
+    taker.close()
+    repeated = [jobs.get_nowait() for _ in range(jobs.qsize())]
+    assert all(job in repeated for job in undone) and bool(repeated) == bool(undone)
+
+
+def test_task_done_refuses_to_guess_and_says_when_it_cannot_tell():
+    jobs = JoinableQueue.create(redeliver=True)
+    jobs.put([0])
+    job = jobs.get()
+    with pytest.raises(ValueError, match="handle that took the job"):
+        JoinableQueue.open(jobs.name).task_done()
+    with pytest.raises(ValueError, match="very object"):
+        jobs.task_done([0])
+    with pytest.warns(RuntimeWarning, match=r"call task_done\(job\)") as warnings:
+        for i in range(3000):
+            jobs.put(i)
+            jobs.get()
+            jobs.task_done()
+    jobs.task_done(job)
+    jobs.join(0)
+    assert len(warnings) == 1
 
 
 def test_taker_may_exit_and_leave_task_done_to_another_process():

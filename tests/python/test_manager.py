@@ -1,13 +1,17 @@
 """The same operations on multiprocessing's Manager and on ours."""
 
+import array
+import copy
 import dataclasses
 import datetime
 import enum
+import itertools
 import multiprocessing
 import pathlib
 import pickle
 import queue
 import random
+import threading
 import time
 import tracemalloc
 import uuid
@@ -17,7 +21,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import START_METHODS, eventually, names, run_forked, run_script, when_blocked
+from support import (
+    START_METHODS,
+    collect_garbage,
+    eventually,
+    forked,
+    names,
+    run_forked,
+    run_script,
+    when_blocked,
+)
 
 import tenshm
 
@@ -54,6 +67,7 @@ KEYS = [
     *(1, 1.0, True, 1 + 0j, Fraction(1), np.int8(1), np.float32(1), Level.ONE),
     *(0, -0.0, False, np.bool_(False), 0.5, Fraction(1, 2), np.float16(0.5), 7, Decimal("7.00")),
     *(0.1, Decimal("0.1"), Fraction(1, 10), 2**70, 2.0**70, 2**63, 2.0**63, -(2.0**63), 1j),
+    *(3, np.longdouble(3), np.clongdouble(3), 0.75, np.longdouble(0.75), np.clongdouble(1j)),
     *(float("inf"), Decimal("inf"), None, "", "1", b"1", np.str_("1"), "\udc80", "x" * 3000),
     *((), (1, 2), (1.0, 2), Pair(True, 2), (WORD, WORD), (WORD, "".join("word")), ((1,), None)),
     *(frozenset([1, 9]), frozenset([9, 1.0]), Frozen(1), Frozen(1.0), (Frozen(True), 1)),
@@ -136,6 +150,159 @@ def test_queue_does_what_the_standard_one_does(standard, kind, maxsize):
     )
 
 
+def random_slice(rng, bound):
+    ends = [rng.choice([None, rng.randint(-bound, bound)]) for _ in range(2)]
+    return slice(*ends, rng.choice([None, None, None, 1, -1, 2, -3, 70, 0]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_list_does_what_the_standard_one_does(standard, seed):
+    rng = random.Random(seed)
+
+    def operation(_):
+        def item():
+            return rng.choice([rng.randrange(9)] * 20 * (seed + 1) + ["x" * 9000, Frozen(1), 1.0])
+
+        index = rng.choice([rng.randint(-12, 12)] * 9 + [np.int8(1), "0", 1.0, 2**70])
+        where, items = random_slice(rng, 12), [item() for _ in range(rng.randrange(5))]
+        choices = [
+            *[("append", item()), ("insert", index, item())] * 3,
+            *((method, index) for method in ("__getitem__", "__delitem__", "pop")),
+            *((method, item()) for method in ("remove", "count", "index", "__contains__")),
+            *(("__setitem__", index, item()), ("__setitem__", where, rng.choice([items, 5]))),
+            *(("__getitem__", where), ("__delitem__", where), ("extend", rng.choice([items, 5]))),
+            *(("index", item(), 1, -1), ("__add__", items), ("__mul__", 2), ("__rmul__", 2)),
+            *((method,) for method in ("pop", "sort", "reverse", "__len__", "__str__")),
+        ]
+        method, *args = rng.choice(choices)
+        return method, args, {"key": repr, "reverse": seed == 1} if method == "sort" else {}
+
+    theirs, ours = (manager.list(range(5)) for manager in (standard, tenshm.Manager()))
+    for call in map(operation, range(1000)):
+        compare(theirs, ours, [call, ("__getitem__", [slice(None)], {})])
+    theirs *= 2
+    ours *= 2
+    assert list(reversed(ours)) == list(reversed(theirs)) and list(ours) == theirs[:]
+    assert copy.deepcopy(ours) == copy.deepcopy(theirs) != ours
+
+
+@pytest.mark.parametrize(("typecode", "length"), [("b", 0), ("i", 128), ("f", 200)])
+def test_array_does_what_the_standard_one_does(standard, typecode, length):
+    rng = random.Random(length)
+
+    def operation(i):
+        index = rng.choice([rng.randint(-260, 260)] * 9 + [-1, 0, "0", 2**70])
+        where, value = random_slice(rng, 260), rng.choice([i % 100] * 5 + [0.1, 2**40, "x"])
+        size = len(range(len(ours))[where]) if where.step != 0 else 0
+        values = array.array(typecode, [i % 100] * rng.choice([size] * 4 + [0, 3, 90]))
+        choices = [
+            *(("__getitem__", index), ("__getitem__", where), ("__setitem__", index, value)),
+            *(("__setitem__", where, rng.choice([values] * 9 + [[1]])), ("__len__",), ("__str__",)),
+        ]
+        method, *args = rng.choice(choices)
+        return method, args, {}
+
+    theirs, ours = (x.Array(typecode, range(length)) for x in (standard, tenshm.Manager()))
+    compare(theirs, ours, map(operation, range(800)))
+    assert list(ours) == list(theirs)
+
+
+def test_value_and_namespace_do_what_the_standard_ones_do(standard):
+    rng = random.Random(0)
+    theirs, ours = (manager.Value("i", 0.5) for manager in (standard, tenshm.Manager()))
+    calls = [("get", [], {}), ("set", [Frozen("no int")], {}), ("__str__", [], {})]
+    compare(theirs, ours, calls * 2)
+    assert ours.value == theirs.value
+
+    def operation(i):
+        name = rng.choice(["name", "id", "close", "value", "get", "x", "_private"])
+        method, *args = rng.choice(
+            [("__setattr__", name, [i]), ("__getattr__", name.strip("_")), ("__delattr__", name)]
+        )
+        return rng.choice([(method, args, {}), ("__str__", [], {})])
+
+    theirs, ours = (manager.Namespace(x=1) for manager in (standard, tenshm.Manager()))
+    compare(theirs, ours, map(operation, range(400)))
+
+
+ACQUIRES = [
+    ("acquire", [False], {}),
+    ("acquire", [], {"timeout": 0}),
+    ("acquire", [True, 0.001], {}),
+    ("acquire", [False, 1], {}),
+    ("acquire", [True, -2], {}),
+    *[("release", [], {})] * 4,
+]
+WAITS = [("wait", [timeout], {}) for timeout in (0, -1, 0.001)]
+NOTIFIES = [("notify", [], {}), ("notify", [2], {}), ("notify_all", [], {})]
+BARRIER_CALLS = [*WAITS, ("reset", [], {}), ("reset", [], {}), ("abort", [], {})]
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "calls"),
+    [
+        ("Lock", [], ACQUIRES),
+        ("RLock", [], ACQUIRES),
+        ("Semaphore", [2], ACQUIRES),
+        ("BoundedSemaphore", [2], ACQUIRES),
+        ("BoundedSemaphore", [0], ACQUIRES),
+        ("Condition", [], ACQUIRES + WAITS + NOTIFIES),
+        ("Event", [], WAITS + [(method, [], {}) for method in ("set", "clear", "is_set")]),
+        ("Barrier", [1, int], BARRIER_CALLS),
+        ("Barrier", [2], BARRIER_CALLS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_lock_or_event_does_what_the_standard_one_does(standard, kind, args, calls):
+    rng = random.Random(0)
+    theirs, ours = (getattr(manager, kind)(*args) for manager in (standard, tenshm.Manager()))
+    handles = [ours, pickle.loads(pickle.dumps(ours))]
+    for _ in range(300):
+        compare(theirs, rng.choice(handles), [rng.choice(calls)])
+        assert kind != "Barrier" or (ours.broken, ours.n_waiting) == (theirs.broken, 0)
+
+
+def test_update_is_atomic_for_listings_and_for_reads_of_one_key():
+    shared = tenshm.Manager().dict(first=0, last=0)
+
+    def write(_):
+        for i in itertools.count(1):
+            shared.update({"first": i, Frozen(i % 300): i, "last": i})
+
+    with forked(write):
+        eventually(lambda: shared["last"])
+        for _ in range(1000):
+            assert shared["first"] <= shared["last"]
+            assert shared.values()[0] <= shared["last"]
+            items = shared.copy()
+            assert items["first"] == items["last"] == items[Frozen(items["last"] % 300)]
+
+
+def test_update_that_cannot_be_pickled_changes_nothing():
+    shared = tenshm.Manager().dict(a=1)
+    with pytest.raises(TypeError, match="pickle"):
+        shared.update(a=2, b=threading.Lock())
+    assert shared.copy() == {"a": 1}
+
+
+def test_list_and_array_lose_nothing_when_processes_change_them_at_once():
+    manager = tenshm.Manager()
+    items, taken, counts = manager.list(), manager.list(), manager.Array("i", [0] * 4)
+
+    def work(rank):
+        for i in range(500):
+            items.insert([0, 1, -1, 99][rank], (rank, i))
+            items.extend([(rank, i + 500)])
+            taken.append(items.pop(-(i % 2)))
+            counts[rank] += 1
+            if i % 50 == 0:
+                items.sort()
+
+    assert run_forked(work, 4) == [0] * 4
+    assert sorted(items + taken[:]) == [(rank, i) for rank in range(4) for i in range(1000)]
+    assert list(counts) == [500] * 4
+
+
 def test_value_is_a_copy_and_a_nested_dict_is_shared():
     manager = tenshm.Manager()
     outer = manager.dict(plain=[], nested=manager.dict())
@@ -153,6 +320,45 @@ def test_handle_in_a_dict_goes_with_its_entry(name, drop):
     else:
         getattr(shared, drop)(*["key"][: drop != "clear"])
     eventually(lambda: name not in names())
+
+
+@pytest.mark.parametrize(
+    "drop", ["del x[1]", "x.pop(1)", "x[1] = 0", "x[::-1] = 0, 0, 0", "x.sort(key=str); x.clear()"]
+)
+def test_handle_in_a_list_lives_as_it_moves_and_goes_with_its_item(name, drop):
+    shared = tenshm.Manager().list([tenshm.Dataset.create(name, [1]), 0, 0, 0])
+    shared.insert(1, 0)
+    shared.reverse()
+    del shared[1:3]
+    shared.insert(1, shared.pop())
+    assert shared[1]["data"][0] == 1
+    exec(drop, {"x": shared})
+    eventually(lambda: name not in names())
+
+
+def test_handles_in_a_dict_neither_fail_nor_leak_while_writers_race():
+    before, shared = names(), tenshm.Manager().dict()
+
+    def work(rank):
+        for i in range(150):
+            shared.update(a=tenshm.Dataset.create(None, [1]), b=i)
+            assert shared["a"]["data"][0] == shared.copy()["a"]["data"][0] == 1
+            shared["a"] = tenshm.Dataset.create(None, [1])
+
+    assert run_forked(work, 3) == [0] * 3
+    del shared["a"]
+    eventually(lambda: names() - before == {shared.name})
+
+
+def test_nested_objects_live_as_long_as_the_outermost_and_no_longer():
+    manager, before = tenshm.Manager(), names()
+    outer = manager.dict(a=manager.list([manager.Namespace(lock=manager.Lock())]))
+    outer["a"][0].cycle = outer
+    collect_garbage()
+    with outer["a"][0].lock:
+        assert outer["a"][0].cycle["a"][0].lock.locked()
+    del outer
+    eventually(lambda: names() <= before)
 
 
 def test_add_and_apply_lose_nothing():

@@ -74,5 +74,6 @@ bool replay_init(PyObject *module);
 bool ring_init(PyObject *module);
 bool queue_init(PyObject *module);
 bool dict_init(PyObject *module);
+bool list_init(PyObject *module);
 bool workers_init(PyObject *module);
 bool trainer_init(PyObject *module);

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from . import _core
+from . import _core, _pickled
 
 if TYPE_CHECKING:
     Base = _core.Handle
@@ -20,26 +19,6 @@ else:
 # A loan keeps an object alive until it is redeemed or its carrier, another object, is gone.
 # It is the object's name, the carrier's id and a ticket; see tenshm_lend() in tenshm.h.
 Loan = tuple[str, int, int]
-
-# An empty dataset that this process holds until it exits. It is the carrier for a handle that is
-# pickled outside any channel, so the object lives until the pickle is loaded or this process ends.
-_process_carrier: _core.Dataset | None = None
-
-
-def _forget_carrier() -> None:
-    global _process_carrier
-    _process_carrier = None
-
-
-os.register_at_fork(after_in_child=_forget_carrier)
-
-
-def _carrier_name() -> str:
-    global _process_carrier
-    if _process_carrier is None:
-        carrier = _core.Dataset._create(None, (), (0, _core.HOST, None, 0))
-        _process_carrier = _process_carrier or carrier
-    return _process_carrier.name
 
 
 def flags(keep: bool, replace: bool) -> int:
@@ -72,11 +51,18 @@ def reopen(kind: type[Shared], name: str, identity: int, loan: Loan | None) -> S
     return handle
 
 
-def _reopen_and_redeem(kind: type[Shared], name: str, identity: int, loan: Loan | None) -> Shared:
+def _reopen_and_redeem(
+    kind: type[Shared],
+    name: str,
+    identity: int,
+    loan: Loan | None,
+    receipt: _pickled.Receipt | None = None,
+) -> Shared:
     try:
         return reopen(kind, name, identity, loan)
     finally:
-        _core.redeem((loan,) if loan else ())
+        if receipt:
+            _pickled.note_loaded(receipt)
 
 
 class Shared(Base):
@@ -92,10 +78,13 @@ class Shared(Base):
         """Open the object `name`, waiting up to `timeout` seconds (None: for ever) for it."""
         return cls._open(name, timeout)
 
-    def _lend(self, carrier: str) -> Loan | None:
-        """Keep the object alive until the loan is redeemed or the object `carrier` is gone."""
+    def _check_open(self) -> None:
         if self.closed:
             raise ValueError(f"the handle to {self.name!r} is closed; open it again")
+
+    def _lend(self, carrier: str) -> Loan | None:
+        """Keep the object alive until the loan is redeemed or the object `carrier` is gone."""
+        self._check_open()
         # An object of another namespace gets no loan: its owner must keep it alive.
         if namespace_of(self.name) != namespace_of(carrier):
             return None
@@ -105,7 +94,9 @@ class Shared(Base):
         return type(self), self.name, self.id, loan
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen_and_redeem, self._reopen_arguments(self._lend(_carrier_name()))
+        self._check_open()
+        loan, receipt = _pickled.note_pickled(self.id, self._lend)
+        return _reopen_and_redeem, (*self._reopen_arguments(loan), receipt)
 
     def __enter__(self) -> Self:
         return self

@@ -181,6 +181,23 @@ static enum item numpy_item(PyTypeObject *type)
     return 0;
 }
 
+/* A buffer's format leaves out the metadata of its dtype, so only pickle can send that. */
+static bool has_plain_dtype(PyObject *array)
+{
+    static PyObject *name, *last_plain;
+    if (!name && !(name = PyUnicode_InternFromString("dtype")))
+        return false;
+    OWNED PyObject *dtype = PyObject_GetAttr(array, name);
+    if (!dtype || dtype == last_plain)
+        return dtype;
+    OWNED PyObject *metadata = PyObject_GetAttrString(dtype, "metadata");
+    if (metadata != Py_None)
+        return false;
+    Py_XDECREF(last_plain);
+    last_plain = TSM_TAKE(dtype);
+    return true;
+}
+
 static bool put_array(struct item_writer *writer, PyObject *array, enum item item)
 {
     static const char padding[ITEM_ALIGNMENT];
@@ -191,7 +208,9 @@ static bool put_array(struct item_writer *writer, PyObject *array, enum item ite
         return false;
     }
     enum tenshm_dtype dtype = buffer_dtype(&buffer);
-    bool ok = dtype && buffer.ndim <= TENSHM_MAX_DIMS && is_first_reference(writer, array) &&
+    bool ok = dtype && buffer.ndim <= TENSHM_MAX_DIMS &&
+              (item == ITEM_SCALAR || has_plain_dtype(array)) &&
+              is_first_reference(writer, array) &&
               put_raw(message, (uint8_t[]){item, dtype, buffer.ndim}, 3);
     for (int i = 0; ok && i < buffer.ndim; i++)
         ok = put_count(message, buffer.shape[i]);

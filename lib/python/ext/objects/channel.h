@@ -9,8 +9,6 @@ struct channel {
     /* Puts an encoded message into the library's ring or queue. */
     int (*send)(void *pointer, const struct message *message, double timeout);
     bool unbounded; /* A put never has to wait. */
-    PyObject
-        *held; /* In a queue that redelivers, a list of the jobs that are taken and not done. */
 };
 
 #define PUT_DOC                                                                                    \

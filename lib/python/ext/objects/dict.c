@@ -1,98 +1,7 @@
 /* tenshm._core.Dict, the base of tenshm.Dict. It encodes keys and values for the library's dict. */
-#include "python/ext/codec/codec.h"
-#include "python/ext/common/arrays.h"
-#include "python/ext/common/handle.h"
+#include "python/ext/objects/dict-batch.h"
 
-/*
- * Where an entry is read to. A small one goes on the stack. A large one goes into the NumPy array
- * `backing`, and the arrays in its value are then views of that, which saves a second copy.
- */
-struct read_buffer {
-    struct tenshm_entry entry;
-    void *buffer;
-    size_t capacity;
-    PyObject *backing;
-    _Alignas(ITEM_ALIGNMENT) char small[8 * LARGE_ITEM];
-};
-
-static void read_buffer_release(struct read_buffer *reading)
-{
-    Py_XDECREF(reading->backing);
-}
-
-#define READ_BUFFER(name)                                                                          \
-    TSM_CLEANUP(read_buffer_release) struct read_buffer name;                                      \
-    (name).buffer = (name).small, (name).capacity = sizeof((name).small), (name).backing = NULL
-
-/* If `*code` says that the buffer was too small, enlarge it and return true: read again. */
-static bool grow_if_too_small(struct read_buffer *reading, int *code)
-{
-    if (*code != -EMSGSIZE)
-        return false;
-    struct tenshm_array like = {.dtype = TENSHM_U8, .ndim = 1, .shape = {reading->entry.needed}};
-    Py_XDECREF(reading->backing);
-    reading->backing = array_allocate(&like, &reading->buffer);
-    reading->capacity = reading->entry.needed;
-    *code = RAISED;
-    return reading->backing;
-}
-
-static PyObject *plain_value(const struct read_buffer *reading)
-{
-    const struct tenshm_entry *entry = &reading->entry;
-    return decode_plain(reading->buffer, entry->size, entry->tag, reading->backing);
-}
-
-static PyObject *value_of(PyObject *self, const struct read_buffer *reading, bool removed)
-{
-    OWNED PyObject *plain = plain_value(reading);
-    PyObject *value = unpack(self, plain, reading->entry.tag);
-    if (removed)
-        end_loans(plain, reading->entry.tag);
-    return value;
-}
-
-static int look_up(struct handle *handle, const struct message *key, double timeout,
-                   struct read_buffer *to)
-{
-    const struct tenshm_bytes *bytes = key->pieces;
-    int code;
-    do
-        code = TRY_THEN_WAIT(handle, timeout, -ENOENT,
-                             tenshm_dict_get(handle->pointer, bytes->data, bytes->size, to->buffer,
-                                             to->capacity, SLICE, &to->entry));
-    while (grow_if_too_small(to, &code));
-    return code;
-}
-
-/* Look a key up without copying its value. This fills in the entry's tag, size and version. */
-static int probe(struct handle *handle, const struct message *key, struct tenshm_entry *entry)
-{
-    char nothing;
-    int code = tenshm_dict_get(handle->pointer, key->pieces->data, key->pieces->size, &nothing, 0,
-                               0, entry);
-    return code == -EMSGSIZE ? 0 : code;
-}
-
-/*
- * Give the plain data of a key's value if that has loans, and otherwise None. Whoever replaces or
- * removes the value passes this to end_old_loans().
- */
-static PyObject *value_with_loans(struct handle *handle, const struct message *key)
-{
-    READ_BUFFER(old);
-    if (probe(handle, key, &old.entry) < 0 || old.entry.tag != TAG_LENDING)
-        return Py_NewRef(Py_None);
-    int code = look_up(handle, key, 0, &old);
-    if (code == 0 && old.entry.tag == TAG_LENDING)
-        return plain_value(&old);
-    return code == RAISED ? NULL : Py_NewRef(Py_None);
-}
-
-static void end_old_loans(PyObject *plain)
-{
-    end_loans(plain, plain == Py_None ? TAG_PLAIN : TAG_LENDING);
-}
+/* ---- Keys ---------------------------------------------------------------------------------- */
 
 /* An item to store, and the objects that its key, label and cursor point into. */
 struct new_item {
@@ -139,41 +48,6 @@ static bool set_item_key(PyObject *self, PyObject *key, struct new_item *to)
     return to->label && PyArg_Parse(to->label, "y#", &to->item.label.data, &to->item.label.size);
 }
 
-static int try_store(struct handle *handle, PyObject *key, const struct message *value,
-                     uint64_t expected)
-{
-    NEW_ITEM(new);
-    OWNED PyObject *old =
-        set_item_key(&handle->ob_base, key, &new) ? value_with_loans(handle, &new.name) : NULL;
-    if (!old)
-        return RAISED;
-    new.item.pieces = value->pieces;
-    new.item.count = value->count;
-    new.item.tag = value->tag;
-    int code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
-                             tenshm_dict_swap(handle->pointer, &new.item, expected, SLICE));
-    if (code == 0)
-        end_old_loans(old);
-    return code;
-}
-
-/* Store a value and give True, or give False if the key's version is not `expected`. */
-static PyObject *store(PyObject *self, PyObject *key, PyObject *value, uint64_t expected)
-{
-    ENTER(self);
-    MESSAGE(message);
-    if (!encode_object(&message, self, value))
-        return NULL;
-    int code;
-    do
-        code = try_store(handle, key, &message, expected);
-    while (code == -ESTALE); /* A key that may equal this one has just been inserted. */
-    PyObject *result = code == 0 || code == -EAGAIN ? PyBool_FromLong(!code) : raise_code(code);
-    if (code < 0)
-        end_loans(message.packed, message.tag);
-    return result;
-}
-
 static PyObject *raise_for_key(int code, PyObject *key)
 {
     if (code != -ENOENT)
@@ -184,20 +58,14 @@ static PyObject *raise_for_key(int code, PyObject *key)
     return NULL;
 }
 
-static PyObject *delete_key(PyObject *self, PyObject *key)
+/* ---- Reading one key ----------------------------------------------------------------------- */
+
+/* Whether a key has been written or removed since it had `version`. */
+static bool has_changed(struct handle *handle, struct tenshm_bytes key, uint64_t version)
 {
-    ENTER(self);
-    MESSAGE(name);
-    OWNED PyObject *old = encode_key(&name, self, key) ? value_with_loans(handle, &name) : NULL;
-    if (!old)
-        return NULL;
-    int code = TRY_THEN_WAIT(handle, INFINITY, -ETIMEDOUT,
-                             tenshm_dict_delete(handle->pointer, name.pieces->data,
-                                                name.pieces->size, TENSHM_ANY_VERSION, SLICE));
-    if (code < 0)
-        return raise_for_key(code, key);
-    end_old_loans(old);
-    return Py_NewRef(Py_None);
+    struct tenshm_entry entry = {0};
+    int code = probe(handle, key, &entry);
+    return code == -ENOENT || (code == 0 && entry.version != version);
 }
 
 /*
@@ -210,12 +78,21 @@ static PyObject *fetch(PyObject *self, PyObject *key, PyObject *fallback, double
     ENTER(self);
     MESSAGE(name);
     READ_BUFFER(found);
-    int code = encode_key(&name, self, key) ? look_up(handle, &name, timeout, &found) : RAISED;
-    if (code < 0)
-        return code == -ENOENT && fallback ? Py_NewRef(fallback) : raise_for_key(code, key);
-    if (version)
-        *version = found.entry.version;
-    return value_of(self, &found, false);
+    if (!encode_key(&name, self, key))
+        return NULL;
+    for (;;) {
+        int code = look_up(handle, *name.pieces, timeout, &found);
+        if (code < 0)
+            return code == -ENOENT && fallback ? Py_NewRef(fallback) : raise_for_key(code, key);
+        PyObject *value = value_of(self, &found, false);
+        if (value && version)
+            *version = found.entry.version;
+        /* Whoever replaces a value ends its loans, so its handles may no longer open. */
+        if (value || found.entry.tag != TAG_LENDING || !PyErr_ExceptionMatches(PyExc_OSError) ||
+            !has_changed(handle, *name.pieces, found.entry.version))
+            return value;
+        PyErr_Clear();
+    }
 }
 
 static PyObject *dict_subscript(PyObject *self, PyObject *key)
@@ -223,19 +100,13 @@ static PyObject *dict_subscript(PyObject *self, PyObject *key)
     return fetch(self, key, NULL, 0, NULL);
 }
 
-static int dict_assign(PyObject *self, PyObject *key, PyObject *value)
-{
-    OWNED PyObject *result =
-        value ? store(self, key, value, TENSHM_ANY_VERSION) : delete_key(self, key);
-    return result ? 0 : -1;
-}
-
 static int dict_contains(PyObject *self, PyObject *key)
 {
     TSM_CLEANUP(handle_leave_pointer) struct handle *handle = handle_enter(self);
     MESSAGE(name);
     struct tenshm_entry entry = {0};
-    int code = handle && encode_key(&name, self, key) ? probe(handle, &name, &entry) : RAISED;
+    int code =
+        handle && encode_key(&name, self, key) ? probe(handle, *name.pieces, &entry) : RAISED;
     if (code == 0 || code == -ENOENT)
         return code == 0;
     raise_code(code);
@@ -263,24 +134,115 @@ static PyObject *dict_get(PyObject *self, PyObject *const *args, Py_ssize_t coun
                : NULL;
 }
 
-static PyObject *dict_read(PyObject *self, PyObject *args)
+/* _read(key, default, timeout=0) gives the value and its version. */
+static PyObject *dict_read(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
-    PyObject *key, *fallback;
+    static const char *const names[] = {"key", "default", "timeout", NULL};
+    PyObject *values[] = {NULL, NULL, NULL};
     double timeout = 0;
     uint64_t version = TENSHM_ABSENT;
-    if (!PyArg_ParseTuple(args, "OO|O&", &key, &fallback, convert_timeout, &timeout))
+    if (!parse_fast("_read", names, 2, args, count, NULL, values) ||
+        (values[2] && !convert_timeout(values[2], &timeout)))
         return NULL;
-    PyObject *value = fetch(self, key, fallback, timeout, &version);
-    return Py_BuildValue("Nk", value, version);
+    OWNED PyObject *value = fetch(self, values[0], values[1], timeout, &version);
+    OWNED PyObject *number = value ? PyLong_FromUnsignedLong(version) : NULL;
+    return number ? PyTuple_Pack(2, value, number) : NULL;
 }
 
-static PyObject *dict_swap(PyObject *self, PyObject *args)
-{
-    PyObject *key, *value;
+/* ---- Writing one key ----------------------------------------------------------------------- */
+
+/* A value to store, or NULL to remove the key, if its version is `expected`. */
+struct key_change {
+    PyObject *key;
+    const struct message *value;
     uint64_t expected;
-    return PyArg_ParseTuple(args, "OOk", &key, &value, &expected)
-               ? store(self, key, value, expected)
-               : NULL;
+    double timeout;
+};
+
+/* This writes only over the version whose loans it has read, and gives -EAGAIN for any other. */
+static int try_change(struct handle *handle, const struct key_change *change)
+{
+    NEW_ITEM(new);
+    OWNED PyObject *lending = NULL;
+    uint64_t version;
+    if (!set_item_key(&handle->ob_base, change->key, &new))
+        return RAISED;
+    struct tenshm_bytes key = new.item.key;
+    int code = find_loans(handle, key, &version, &lending);
+    if (code < 0 || (change->expected != TENSHM_ANY_VERSION && version != change->expected))
+        return code < 0 ? code : -EAGAIN;
+    if (change->value) {
+        new.item.pieces = change->value->pieces;
+        new.item.count = change->value->count;
+        new.item.tag = change->value->tag;
+    }
+    code = TRY_THEN_WAIT(
+        handle, change->timeout, -ETIMEDOUT,
+        change->value ? tenshm_dict_swap(handle->pointer, &new.item, version, SLICE)
+                      : tenshm_dict_delete(handle->pointer, key.data, key.size, version, SLICE));
+    if (code == 0 && lending)
+        end_loans(lending, TAG_LENDING);
+    return code;
+}
+
+static int change_under_lock(struct handle *handle, const struct key_change *change)
+{
+    LOCK_DICT(handle, RAISED);
+    return try_change(handle, change);
+}
+
+static int change_key(struct handle *handle, const struct key_change *change)
+{
+    int code = try_change(handle, change);
+    /* -ESTALE says that a key that may equal this one has just been inserted. */
+    while (code == -ESTALE || (code == -EAGAIN && change->expected == TENSHM_ANY_VERSION))
+        code = change_under_lock(handle, change);
+    return code;
+}
+
+/* Store a value and give True. Give False if the version is another, and None if time ran out. */
+static PyObject *store(PyObject *self, PyObject *key, PyObject *value, uint64_t expected,
+                       double timeout)
+{
+    ENTER(self);
+    MESSAGE(message);
+    if (!encode_object(&message, self, value))
+        return NULL;
+    int code = change_key(handle, &(struct key_change){key, &message, expected, timeout});
+    if (code == 0)
+        return Py_NewRef(Py_True);
+    PyObject *result = code == -EAGAIN      ? Py_NewRef(Py_False)
+                       : code == -ETIMEDOUT ? Py_NewRef(Py_None)
+                                            : raise_code(code);
+    end_loans(message.packed, message.tag);
+    return result;
+}
+
+static PyObject *delete_key(PyObject *self, PyObject *key)
+{
+    ENTER(self);
+    int code = change_key(handle, &(struct key_change){key, NULL, TENSHM_ANY_VERSION, INFINITY});
+    return code < 0 ? raise_for_key(code, key) : Py_NewRef(Py_None);
+}
+
+static int dict_assign(PyObject *self, PyObject *key, PyObject *value)
+{
+    OWNED PyObject *result =
+        value ? store(self, key, value, TENSHM_ANY_VERSION, INFINITY) : delete_key(self, key);
+    return result ? 0 : -1;
+}
+
+/* _swap(key, value, version, timeout=None) */
+static PyObject *dict_swap(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    static const char *const names[] = {"key", "value", "version", "timeout", NULL};
+    PyObject *values[] = {NULL, NULL, NULL, Py_None};
+    double timeout;
+    if (!parse_fast("_swap", names, 3, args, count, NULL, values) ||
+        !convert_timeout(values[3], &timeout))
+        return NULL;
+    uint64_t expected = PyLong_AsUnsignedLong(values[2]);
+    return PyErr_Occurred() ? NULL : store(self, values[0], values[1], expected, timeout);
 }
 
 /*
@@ -321,12 +283,6 @@ static PyObject *dict_pop(PyObject *self, PyObject *args)
     return value_of(self, &found, true);
 }
 
-static PyObject *pair_of(PyObject *self, const struct read_buffer *reading, bool removed)
-{
-    OWNED PyObject *key = decode_key(self, &reading->entry);
-    return key ? Py_BuildValue("ON", key, value_of(self, reading, removed)) : NULL;
-}
-
 static PyObject *dict_popitem(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
@@ -339,105 +295,199 @@ static PyObject *dict_popitem(PyObject *self, PyObject *Py_UNUSED(args))
     while (grow_if_too_small(&found, &code));
     if (code == -ENOENT)
         return PyErr_Format(PyExc_KeyError, "popitem(): dictionary is empty");
-    return code < 0 ? raise_code(code) : pair_of(self, &found, true);
+    if (code < 0)
+        return raise_code(code);
+    OWNED PyObject *value = value_of(self, &found, true);
+    return value ? Py_BuildValue("NO", decode_key(self, &found.entry), value) : NULL;
 }
 
-enum listing { KEYS, ITEMS, VALUES_WITH_LOANS, CANONICAL_KEYS };
+/* ---- Many keys at once --------------------------------------------------------------------- */
 
-static PyObject *list_item(struct handle *handle, enum listing listing, struct read_buffer *found)
+/* Read the entry after a cursor. Gives -ENOENT at the end. */
+static int read_next(struct handle *handle, struct tenshm_cursor *cursor, struct read_buffer *to)
 {
-    switch (listing) {
-    case ITEMS:
-        return pair_of(&handle->ob_base, found, false);
-    case VALUES_WITH_LOANS:
-        return value_with_loans(handle, &(struct message){.pieces = &found->entry.key});
-    case CANONICAL_KEYS:
-        return decode_key(&handle->ob_base, &(struct tenshm_entry){.key = found->entry.key});
-    default:
-        return decode_key(&handle->ob_base, &found->entry);
-    }
+    int code;
+    do
+        code = tenshm_dict_next(handle->pointer, cursor, to->buffer, to->capacity, &to->entry);
+    while (code == -EMSGSIZE && grow_if_too_small(to, &code));
+    return code;
 }
 
-static PyObject *list_entries(PyObject *self, enum listing listing, struct tenshm_cursor *cursor)
+static bool append_key(PyObject *list, PyObject *self, const struct tenshm_entry *entry)
 {
-    ENTER(self);
-    cursor->keys_only = listing != ITEMS;
-    OWNED PyObject *list = PyList_New(0);
-    while (list) {
+    OWNED PyObject *key = decode_key(self, entry);
+    return key && PyList_Append(list, key) == 0;
+}
+
+/* Read the keys and the values that the dict has at one moment. Either may be NULL. */
+static bool read_all(PyObject *self, PyObject *keys, struct value_list *values)
+{
+    TSM_CLEANUP(handle_leave_pointer) struct handle *handle = handle_enter(self);
+    if (!handle)
+        return false;
+    LOCK_DICT(handle, false);
+    for (struct tenshm_cursor cursor = {.keys_only = !values};;) {
         READ_BUFFER(found);
-        int code;
-        do
-            code = tenshm_dict_next(handle->pointer, cursor, found.buffer, found.capacity,
-                                    &found.entry);
-        while (grow_if_too_small(&found, &code));
+        int code = read_next(handle, &cursor, &found);
         if (code < 0)
-            return code == -ENOENT ? TSM_TAKE(list) : raise_code(code);
-        if ((listing == VALUES_WITH_LOANS && found.entry.tag != TAG_LENDING) ||
-            (listing == CANONICAL_KEYS && !found.entry.label.size))
-            continue;
-        OWNED PyObject *item = list_item(handle, listing, &found);
-        if (!item || PyList_Append(list, item) < 0)
-            break;
+            return code == -ENOENT || raise_code(code);
+        if ((keys && !append_key(keys, self, &found.entry)) ||
+            (values && !value_list_append(values, self, &found)))
+            return false;
     }
-    return NULL;
 }
 
 static PyObject *dict_keys(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return list_entries(self, KEYS, &(struct tenshm_cursor){0});
+    OWNED PyObject *keys = PyList_New(0);
+    return keys && read_all(self, keys, NULL) ? TSM_TAKE(keys) : NULL;
 }
 
-static PyObject *dict_items(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *dict_values(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return list_entries(self, ITEMS, &(struct tenshm_cursor){0});
+    VALUE_LIST(values);
+    return read_all(self, NULL, &values) ? value_list_finish(&values, self) : NULL;
+}
+
+static PyObject *dict_keys_and_values(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    OWNED PyObject *keys = PyList_New(0);
+    VALUE_LIST(values);
+    return keys && read_all(self, keys, &values)
+               ? Py_BuildValue("ON", keys, value_list_finish(&values, self))
+               : NULL;
 }
 
 /* Give the canonical forms of the labelled keys that lie after a cursor, and the new cursor. */
 static PyObject *dict_canonical_keys(PyObject *self, PyObject *after)
 {
+    ENTER(self);
     struct tenshm_cursor cursor;
-    PyObject *list =
-        read_cursor(after, &cursor) ? list_entries(self, CANONICAL_KEYS, &cursor) : NULL;
-    return Py_BuildValue("Ny#", list, cursor.place, sizeof(cursor.place));
+    OWNED PyObject *keys = read_cursor(after, &cursor) ? PyList_New(0) : NULL;
+    while (keys) {
+        READ_BUFFER(found);
+        int code = read_next(handle, &cursor, &found);
+        if (code < 0)
+            return code == -ENOENT ? Py_BuildValue("Oy#", keys, cursor.place, sizeof(cursor.place))
+                                   : raise_code(code);
+        if (found.entry.label.size &&
+            !append_key(keys, self, &(struct tenshm_entry){.key = found.entry.key}))
+            break;
+    }
+    return NULL;
+}
+
+static int try_update(struct handle *handle, PyObject *items)
+{
+    BATCH(batch, handle);
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(items, &position, &key, &value);) {
+        NEW_ITEM(new);
+        if (!set_item_key(&handle->ob_base, key, &new) || !batch_add(&batch, &new.item, value))
+            return RAISED;
+    }
+    LOCK_DICT(handle, RAISED);
+    for (size_t i = 0; i < batch.count; i++)
+        if (!batch_drop(&batch, batch.items[i].key))
+            return RAISED;
+    return batch_commit(&batch, NULL, 0);
+}
+
+static int update_under_lock(struct handle *handle, PyObject *items)
+{
+    LOCK_DICT(handle, RAISED);
+    return try_update(handle, items);
+}
+
+/* _update(items) takes an ordinary dict that nothing else refers to. */
+static PyObject *dict_update(PyObject *self, PyObject *items)
+{
+    ENTER(self);
+    int code = try_update(handle, items);
+    while (code == -ESTALE)
+        code = update_under_lock(handle, items);
+    return none_or_raise(code);
 }
 
 static PyObject *dict_clear(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    OWNED PyObject *old = list_entries(self, VALUES_WITH_LOANS, &(struct tenshm_cursor){0});
-    int code = old ? WAIT(handle, INFINITY, -ETIMEDOUT, tenshm_dict_clear(handle->pointer, SLICE))
-                   : RAISED;
-    for (Py_ssize_t i = 0; code == 0 && i < PyList_Size(old); i++)
-        end_old_loans(PyList_GetItem(old, i));
-    return none_or_raise(code);
+    BATCH(batch, handle);
+    LOCK_DICT(handle, NULL);
+    for (struct tenshm_cursor cursor = {.keys_only = true};;) {
+        READ_BUFFER(found);
+        int code = read_next(handle, &cursor, &found);
+        if (code == -ENOENT)
+            break;
+        if (code < 0)
+            return raise_code(code);
+        if (found.entry.tag == TAG_LENDING && !batch_drop(&batch, found.entry.key))
+            return NULL;
+    }
+    int code = tenshm_dict_clear(handle->pointer, 0);
+    return none_or_raise(code < 0 ? code : batch_commit(&batch, NULL, 0));
 }
 
-DEFINE_HANDLE(dict, NULL)
+/* ---- For locks and events ------------------------------------------------------------------ */
 
-static PyObject *dict_create(PyObject *type, PyObject *args)
+/* _wait(key, version, timeout) gives whether the key got another version in time. */
+static PyObject *dict_wait(PyObject *self, PyObject *args)
 {
-    const char *name;
-    unsigned flags;
-    if (!PyArg_ParseTuple(args, "zI", &name, &flags))
+    ENTER(self);
+    struct tenshm_bytes key;
+    uint64_t version;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "s#kO&", &key.data, &key.size, &version, convert_timeout, &timeout))
         return NULL;
-    struct tenshm_dict *dict = NULL;
-    int code = WITHOUT_GIL(tenshm_dict_create(name, flags, &dict));
-    return wrap(type, code, dict);
+    int code = WAIT(handle, timeout, -ETIMEDOUT,
+                    tenshm_dict_wait(handle->pointer, key.data, key.size, version, SLICE));
+    return code == 0 || code == -ETIMEDOUT ? PyBool_FromLong(!code) : raise_code(code);
+}
+
+static PyObject *dict_wake(PyObject *self, PyObject *all)
+{
+    ENTER(self);
+    tenshm_dict_wake(handle->pointer, all == Py_True);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *dict_member(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    ENTER(self);
+    uint64_t member;
+    int code = tenshm_dict_member(handle->pointer, &member);
+    return code < 0 ? raise_code(code) : PyLong_FromUnsignedLong(member);
+}
+
+static PyObject *dict_is_alive(PyObject *self, PyObject *number)
+{
+    ENTER(self);
+    uint64_t member;
+    return PyArg_Parse(number, "k", &member)
+               ? PyBool_FromLong(tenshm_dict_member_is_alive(handle->pointer, member))
+               : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"_create", dict_create, METH_VARARGS | METH_CLASS},
-    {"_open", open_by_name, METH_VARARGS | METH_CLASS},
+    {"_open", dict_open, METH_VARARGS | METH_CLASS},
     {"get", METHOD(dict_get), METH_FASTCALL | METH_KEYWORDS, "A copy of a value, or `default`."},
     {"pop", dict_pop, METH_VARARGS, "Remove a key and give its value, atomically."},
     {"popitem", dict_popitem, METH_NOARGS, "Remove the newest key, and give it with its value."},
     {"keys", dict_keys, METH_NOARGS, "A list of the keys, in the order of their insertion."},
-    {"items", dict_items, METH_NOARGS, "A list of the keys, each with a copy of its value."},
+    {"values", dict_values, METH_NOARGS, "A list of copies of the values, in that order."},
     {"clear", dict_clear, METH_NOARGS, "Remove every key, atomically."},
     {"_canonical_keys", dict_canonical_keys, METH_O},
-    {"_read", dict_read, METH_VARARGS},
-    {"_swap", dict_swap, METH_VARARGS},
+    {"_keys_and_values", dict_keys_and_values, METH_NOARGS},
+    {"_read", METHOD(dict_read), METH_FASTCALL},
+    {"_swap", METHOD(dict_swap), METH_FASTCALL},
     {"_add", dict_add, METH_VARARGS},
+    {"_update", dict_update, METH_O},
+    {"_locked", METHOD(dict_call_locked), METH_FASTCALL},
+    {"_wait", dict_wait, METH_VARARGS},
+    {"_wake", dict_wake, METH_O},
+    {"_member", dict_member, METH_NOARGS},
+    {"_is_alive", dict_is_alive, METH_O},
     {NULL},
 };
 

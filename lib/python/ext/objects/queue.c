@@ -1,20 +1,17 @@
 /* tenshm._core.Queue, the base of tenshm.Queue. */
 #include "python/ext/objects/channel.h"
 
-#include <pthread.h>
+#include "python/ext/objects/held-jobs.h"
 
-/*
- * Each item of a channel's `held` is a pair: this struct as bytes, and either the job's plain data,
- * if it has loans to end when the job is done, or None.
- */
-struct held_job {
-    struct tenshm_job job;
-    pthread_t thread;
+struct queue {
+    struct channel channel;
+    bool redelivers;
+    struct held_jobs held;
 };
 
 static void queue_dealloc(PyObject *self)
 {
-    Py_CLEAR(((struct channel *)self)->held);
+    held_jobs_clear(&((struct queue *)self)->held);
     ((destructor)PyType_GetSlot(handle_type, Py_tp_dealloc))(self);
 }
 
@@ -32,7 +29,8 @@ static bool set_up(struct handle *handle)
     struct channel *channel = (struct channel *)handle;
     channel->send = send;
     channel->unbounded = !stats.max_jobs;
-    return !stats.redeliver || (channel->held = PyList_New(0));
+    ((struct queue *)handle)->redelivers = stats.redeliver;
+    return true;
 }
 
 DEFINE_HANDLE(queue, set_up)
@@ -50,24 +48,17 @@ static PyObject *queue_create(PyObject *type, PyObject *args)
     return wrap(type, code, queue);
 }
 
-static bool append_held_job(PyObject *held, const struct tenshm_job *job, PyObject *plain)
+static PyObject *receive(PyObject *self, const struct tenshm_job *job)
 {
-    struct held_job held_job = {*job, pthread_self()};
-    OWNED PyObject *item = Py_BuildValue("y#O", &held_job, sizeof(held_job),
-                                         job->tag == TAG_LENDING ? plain : Py_None);
-    return item && PyList_Append(held, item) == 0;
-}
-
-static PyObject *receive(struct channel *channel, const struct tenshm_job *job)
-{
+    struct queue *queue = (struct queue *)self;
     OWNED PyObject *plain = decode_plain(job->data, job->size, job->tag, NULL);
-    tenshm_queue_release(channel->handle.pointer, job);
-    if (plain && channel->held && !append_held_job(channel->held, job, plain))
-        return NULL;
-    PyObject *item = unpack(&channel->handle.ob_base, plain, job->tag);
-    if (!channel->held)
+    tenshm_queue_release(queue->channel.handle.pointer, job);
+    OWNED PyObject *item = unpack(self, plain, job->tag);
+    if (!queue->redelivers)
         end_loans(plain, job->tag);
-    return item;
+    else if (!held_jobs_add(&queue->held, job, plain, item))
+        return NULL;
+    return TSM_TAKE(item);
 }
 
 static PyObject *queue_get(PyObject *self, PyObject *const *args, Py_ssize_t count,
@@ -80,7 +71,7 @@ static PyObject *queue_get(PyObject *self, PyObject *const *args, Py_ssize_t cou
     struct tenshm_job job = {0};
     int code =
         TRY_THEN_WAIT(handle, timeout, -ETIMEDOUT, tenshm_queue_take(handle->pointer, SLICE, &job));
-    return code < 0 ? raise_from_get(code) : receive((struct channel *)self, &job);
+    return code < 0 ? raise_from_get(code) : receive(self, &job);
 }
 
 static PyObject *queue_get_failed(PyObject *self, PyObject *Py_UNUSED(args))
@@ -90,43 +81,20 @@ static PyObject *queue_get_failed(PyObject *self, PyObject *Py_UNUSED(args))
     int code = WITHOUT_GIL(tenshm_queue_recover(handle->pointer));
     if (code == 0)
         code = tenshm_queue_take_failed(handle->pointer, &job);
-    return code < 0 ? raise_from_get(code == -ENOENT ? -ETIMEDOUT : code)
-                    : receive((struct channel *)self, &job);
+    return code < 0 ? raise_from_get(code == -ENOENT ? -ETIMEDOUT : code) : receive(self, &job);
 }
 
-static struct held_job held_job_of(PyObject *item)
-{
-    struct held_job held_job;
-    memcpy(&held_job, PyBytes_AsString(PyTuple_GetItem(item, 0)), sizeof(held_job));
-    return held_job;
-}
-
-/* Remove and return this thread's oldest job in `held`, or the oldest of all if it has none. */
-static PyObject *pop_held_job(PyObject *held)
-{
-    Py_ssize_t count = PyList_Size(held), i = 0;
-    while (i < count && !pthread_equal(held_job_of(PyList_GetItem(held, i)).thread, pthread_self()))
-        i++;
-    i %= count;
-    OWNED PyObject *item = Py_NewRef(PyList_GetItem(held, i));
-    return PyList_SetSlice(held, i, i + 1, NULL) == 0 ? TSM_TAKE(item) : NULL;
-}
-
-static PyObject *queue_task_done(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *queue_task_done(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
     ENTER(self);
-    PyObject *held = ((struct channel *)self)->held;
-    int code;
-    if (held && PyList_Size(held)) {
-        OWNED PyObject *item = pop_held_job(held);
-        if (!item)
-            return NULL;
-        struct held_job held_job = held_job_of(item);
-        code = tenshm_queue_done(handle->pointer, &held_job.job);
-        end_loans(PyTuple_GetItem(item, 1), held_job.job.tag);
-    } else {
-        code = tenshm_queue_done(handle->pointer, NULL);
-    }
+    struct queue *queue = (struct queue *)self;
+    if (count > 1)
+        return PyErr_Format(PyExc_TypeError, "task_done() takes at most one argument, the job");
+    if (queue->redelivers)
+        return held_jobs_done(&queue->held, handle->pointer, count ? args[0] : NULL)
+                   ? Py_NewRef(Py_None)
+                   : NULL;
+    int code = tenshm_queue_done(handle->pointer, NULL);
     return code == -EALREADY ? PyErr_Format(PyExc_ValueError, "task_done() called too many times")
                              : none_or_raise(code);
 }
@@ -158,8 +126,8 @@ static PyObject *queue_leave(PyObject *self, PyObject *Py_UNUSED(args))
 /* The jobs that a parent has taken are not its forked child's to finish. */
 static PyObject *queue_forked(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    PyObject *held = ((struct channel *)self)->held;
-    return held ? PyObject_CallMethod(held, "clear", NULL) : Py_NewRef(Py_None);
+    held_jobs_clear(&((struct queue *)self)->held);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *queue_counts(PyObject *self, PyObject *Py_UNUSED(args))
@@ -173,7 +141,7 @@ static PyObject *queue_counts(PyObject *self, PyObject *Py_UNUSED(args))
 static PyObject *queue_size(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
-    if (!((struct channel *)self)->held)
+    if (!((struct queue *)self)->redelivers)
         return PyLong_FromSize_t(tenshm_queue_size(handle->pointer));
     OWNED PyObject *counts = queue_counts(self, NULL);
     return counts ? PySequence_GetItem(counts, 0) : NULL;
@@ -186,8 +154,9 @@ static PyMethodDef methods[] = {
     {"get", METHOD(queue_get), METH_FASTCALL | METH_KEYWORDS, GET_DOC},
     {"get_failed", queue_get_failed, METH_NOARGS,
      "Take a job that three takers left undone, or raise queue.Empty. It needs a task_done()."},
-    {"task_done", queue_task_done, METH_NOARGS,
-     "Finish a job: this thread's oldest, if it has one."},
+    {"task_done", METHOD(queue_task_done), METH_FASTCALL,
+     "task_done([job])\n\n"
+     "Say that a job is done. In a queue that redelivers, pass the object that get() gave."},
     {"join", METHOD(queue_join), METH_VARARGS | METH_KEYWORDS,
      "join($self, timeout=None)\n--\n\n"
      "Wait until every job is done. Raises PeerDied if some never will be."},
@@ -203,6 +172,6 @@ static PyMethodDef methods[] = {
 bool queue_init(PyObject *module)
 {
     PyType_Slot slots[] = {{Py_tp_dealloc, queue_dealloc}, {Py_tp_methods, methods}, {0}};
-    PyType_Spec spec = {"tenshm._core.Queue", sizeof(struct channel), 0, SUBTYPE_FLAGS, slots};
+    PyType_Spec spec = {"tenshm._core.Queue", sizeof(struct queue), 0, SUBTYPE_FLAGS, slots};
     return add_type(module, &spec, handle_type);
 }

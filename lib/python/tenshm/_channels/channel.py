@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from .. import _compat, _core
@@ -15,10 +15,13 @@ from . import fields
 from .pickling import Packed, pack, unpack
 
 _streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
+on_leaving: list[Callable[[], None]] = []  # what other modules add to leave_all()
 
 
 def leave_all() -> None:
     """Say that this process is ending in good order, so that nobody takes it for killed."""
+    for leave in on_leaving:
+        leave()
     for stream in list(_streams):
         if not stream.closed:
             stream._leave()

@@ -1,4 +1,4 @@
-"""tenshm.Dict. The single-key operations are in the extension, and this builds the rest on them."""
+"""tenshm.Dict. The atomic operations are in the extension, and this builds the rest on them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from .. import _core
 from .._handle import flags
 from .channel import Channel
 from .dict_keys import canonical_key, fits_int64
+from .proxy import Copyable
 
 _ABSENT = 0  # the version of a key that is not there
 _MISSING: Any = object()
 _RECHECK_SECONDS = 0.5
 
 
-class Dict(Channel, _core.Dict):
+class Dict(Channel, Copyable, _core.Dict):
     """A dict that any number of processes use at once. Values are copied in and out."""
 
     # The extension calls these for a key that is not simple plain data; see dict_keys.py.
@@ -71,25 +72,23 @@ class Dict(Channel, _core.Dict):
                 return value
 
     def update(self, /, *args: Any, **kwargs: Any) -> None:
+        """Store the items atomically: others see all of them or none."""
         items: dict[Any, Any] = {}
         try:
             items.update(*args, **kwargs)
         finally:  # as a dict does, keep the items that came before a bad one
-            for key, value in items.items():
-                self[key] = value
+            self._update(items)
 
-    def values(self) -> list[Any]:
-        return [value for _, value in self.items()]
+    def items(self) -> list[tuple[Any, Any]]:
+        """A list of the keys, each with a copy of its value."""
+        return list(zip(*self._keys_and_values(), strict=True))
 
     def copy(self) -> dict[Any, Any]:
         """An ordinary dict with the same items."""
-        return dict(self.items())
+        return dict(zip(*self._keys_and_values(), strict=True))
 
-    _getvalue = copy  # as a multiprocessing proxy has
+    _getvalue = copy
     fromkeys = dict.fromkeys
-
-    def __deepcopy__(self, memo: object) -> dict[Any, Any]:
-        return self.copy()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.keys())

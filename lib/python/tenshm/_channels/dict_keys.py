@@ -8,7 +8,6 @@ another key, because lists are unhashable.
 
 from __future__ import annotations
 
-import cmath
 import contextlib
 import functools
 import math
@@ -75,13 +74,14 @@ def _canonical_form(key: Any) -> Any:
         return tuple(map(_canonical_form, key))
     if _compares_as(key, frozenset):
         return ["set", *sorted(map(_canonical_form, key), key=repr)]
-    if _compares_as(key, complex) and key.imag and not cmath.isnan(key):
-        return ["complex", _canonical_number(key.real), _canonical_number(key.imag)]
-    if _compares_as(key, complex):
-        return _unique_form() if key.imag else _canonical_number(key.real)
+    # item() has left NumPy's long types as they are, since Python has no number that wide.
+    if _compares_as(key, complex) or isinstance(key, np.complexfloating):
+        real = _canonical_number(key.real)
+        return ["complex", real, _canonical_number(key.imag)] if key.imag else real
     if (
         _compares_as(key, int)
         or _compares_as(key, float)
+        or isinstance(key, np.floating)
         or is_instance(key, "fractions", "Fraction")
         or is_instance(key, "decimal", "Decimal")
     ):

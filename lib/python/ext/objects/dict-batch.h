@@ -1,0 +1,34 @@
+/* Collects the changes for one tenshm_dict_update(), and sees to the loans of their values. */
+#pragma once
+
+#include "python/ext/objects/dict-access.h"
+
+struct batch {
+    struct handle *handle;
+    /* Each item's `pieces` start an allocation that also has its key, label and small contents. */
+    struct tenshm_item *items;
+    size_t count;
+    PyObject *owners; /* These three lists are NULL until needed. This one has large contents. */
+    PyObject *new_loans, *old_loans; /* Packed values. The new ones end unless they are stored. */
+};
+
+void batch_release(struct batch *batch);
+
+#define BATCH(name, owner) TSM_CLEANUP(batch_release) struct batch name = {.handle = (owner)}
+
+/*
+ * Encode a value, which must outlive the batch, and add it under a copy of the key, the label and
+ * the cursor of `named`.
+ */
+bool batch_add(struct batch *batch, const struct tenshm_item *named, PyObject *value);
+
+/* The rest are called under the dict's lock. */
+
+/* Add a copy of the value that the key `from` has now. It takes over that value's loans. */
+bool batch_add_moved(struct batch *batch, const struct tenshm_item *named,
+                     struct tenshm_bytes from);
+
+/* Note that the value that a key has now will be gone, so its loans are to end. */
+bool batch_drop(struct batch *batch, struct tenshm_bytes key);
+
+int batch_commit(struct batch *batch, const struct tenshm_bytes *removals, size_t removal_count);
