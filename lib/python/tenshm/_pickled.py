@@ -34,6 +34,15 @@ def _forget_ledger() -> None:
 os.register_at_fork(after_in_child=_forget_ledger)
 
 
+def own_ledger() -> _core.Dict:
+    """Give this process's ledger, which can carry any loan that is to end when the process does."""
+    global _ledger
+    if _ledger is None:
+        created = _core.Dict._create(None, 0)
+        _ledger = _ledger if _ledger is not None else created  # another thread may have been first
+    return _ledger
+
+
 def _toggle(ranges: bytes, number: int) -> bytes:
     """Add a number to the ranges, or take it out of them."""
     bounds = array.array("q", ranges)
@@ -54,11 +63,7 @@ def note_pickled(
     identity: int, lend: Callable[[str], Loan | None]
 ) -> tuple[Loan, Receipt] | tuple[None, None]:
     """Record one more pickle of an object. `lend` makes a loan of it to the carrier of a name."""
-    global _ledger
-    if _ledger is None:
-        created = _core.Dict._create(None, 0)
-        _ledger = _ledger if _ledger is not None else created  # another thread may have been first
-    ledger, key = _ledger, str(identity)
+    ledger, key = own_ledger(), str(identity)
 
     def record() -> tuple[Loan, Receipt] | tuple[None, None]:
         loan, count, ranges = ledger.get(key) or (lend(ledger.name), 0, b"")

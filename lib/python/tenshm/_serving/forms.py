@@ -18,7 +18,7 @@ import numpy as np
 from .. import _core
 from .._data import tree
 from .._data.arrays import Entry, is_instance, layout
-from .._handle import _carrier_name
+from .._pickled import own_ledger
 from . import message, signature
 from .description import ModelInterface
 from .nesting import pattern_node, template_node
@@ -179,5 +179,5 @@ class ObjectForm(_core.Form):
         # These are imported only here, so that a worker that sends arrays starts sooner.
         pickling = importlib.import_module("tenshm._channels.pickling")
         fields = importlib.import_module("tenshm._channels.fields")
-        self._pack = lambda value: pickling.pack(value, _carrier_name())
+        self._pack = lambda value: pickling.pack(value, own_ledger().name)
         self._unpack, self._split, self._join = pickling.unpack, fields.split, fields.join
