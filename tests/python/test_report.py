@@ -175,6 +175,13 @@ def test_every_interface_serves_right_answers():
     assert sum(row["measure"] == "throughput" for row in rows) == 7
 
 
+def test_a_search_through_submit_gets_right_answers():
+    pytest.importorskip("torch")
+    options = "--device=cpu", "--warm-up=0", "--seconds=0.1", "--only=four", "--subjects=submit"
+    (rate,) = (row for row in bench("models", *options) if row["measure"] == "throughput")
+    assert rate["subject"] == "tenshm, submit"
+
+
 def test_only_workers_with_copies_pay_for_the_data():
     rows = bench("starting", "--workers=2", "--megabytes=64")
     private = [row for row in rows if row["measure"] == "worker private"]
