@@ -1658,7 +1658,7 @@ int tenshm_stream_create(int device, void **out);
  * TENSHM_WORKERS in its environment and /dev/null as its input. Each leads a process group, so a
  * terminal's Ctrl-C reaches the owner alone, and what a worker started ends when the worker does.
  *
- * One thread at a time may use a pool, but any may signal it or wind it down.
+ * One thread at a time may use a pool, but any may signal or retire workers, or wind it down.
  */
 struct tenshm_pool;
 
@@ -1677,7 +1677,10 @@ enum tenshm_start {
      * default signal handlers. Replacements do too, so they never see later threads or CUDA.
      */
     TENSHM_START_FORK,
-    /** `argv` runs once, loads what the workers share, and calls tenshm_pool_supervise(). */
+    /**
+     * `argv` runs once, loads what the workers share, and calls tenshm_pool_supervise(). With no
+     * `argv`, `function` does that, in a copy of this process that keeps its signal handlers.
+     */
     TENSHM_START_FORK_SERVER,
 };
 
@@ -1762,6 +1765,12 @@ void tenshm_pool_signal(struct tenshm_pool *pool, int pid, int number);
 
 /** Start no more workers. Safe in a signal handler and on any thread. */
 void tenshm_pool_wind_down(struct tenshm_pool *pool);
+
+/**
+ * Replace the worker `pid` now, as if it had ended, and let it finish in its own time. Its rank has
+ * two workers meanwhile. Safe in a signal handler and on any thread.
+ */
+void tenshm_pool_retire(struct tenshm_pool *pool, int pid);
 
 /* -- Inside a fork server or a worker -- */
 

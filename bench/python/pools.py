@@ -93,7 +93,7 @@ SCENARIOS: dict[str, Callable[[Any], int]] = {
 }
 SIZES = {"16 B": 16, "1 KB": 1 << 10, "16 KB": 16 << 10, "128 KB": 128 << 10, "1 MB": 1 << 20}
 POOLS: dict[str, Callable[..., Any]] = {
-    "tenshm.Pool": partial(tenshm.Pool, preload=[__name__]),  # which the forked peers have too
+    "tenshm.Pool": tenshm.Pool,
     "multiprocessing.Pool": FORK.Pool,
     "ProcessPoolExecutor": partial(ProcessPoolExecutor, mp_context=FORK),
 }

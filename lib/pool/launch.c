@@ -75,7 +75,6 @@ static void reset_signals(void)
 
 static _Noreturn void run_forked(const struct tenshm_pool_options *options, int socket)
 {
-    setpgid(0, 0);
     reset_signals();
     unsigned rank;
     if (tsm_pool_supervise(socket, NULL, &rank) < 0)
@@ -84,6 +83,27 @@ static _Noreturn void run_forked(const struct tenshm_pool_options *options, int 
     int status = options->function(options->context, rank);
     fflush(NULL);
     _exit(status);
+}
+
+static _Noreturn void run_forked_server(const struct tenshm_pool_options *options, int socket,
+                                        const sigset_t *owner_mask)
+{
+    char number[16];
+    snprintf(number, sizeof(number), "%d", socket);
+    if (setenv(TSM_POOL_SOCKET, number, 1) < 0)
+        _exit(1);
+    pthread_sigmask(SIG_SETMASK, owner_mask, NULL);
+    int status = options->function(options->context, 0);
+    fflush(NULL);
+    _exit(status);
+}
+
+/* Leave the owner's process group, and drop the signals that came while this was part of it. */
+static void leave_group(const sigset_t *blocked)
+{
+    setpgid(0, 0);
+    while (sigtimedwait(blocked, NULL, &(struct timespec){0}) > 0)
+        continue;
 }
 
 static int fork_supervisor(const struct tenshm_pool_options *options,
@@ -95,8 +115,12 @@ static int fork_supervisor(const struct tenshm_pool_options *options,
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     *out = tsm_fork_keeping_fd(supervisor_end);
-    if (*out == 0)
+    if (*out == 0) {
+        leave_group(&all);
+        if (options->start == TENSHM_START_FORK_SERVER)
+            run_forked_server(options, socket, &before);
         run_forked(options, socket);
+    }
     int result = *out < 0 ? tsm_fail_errno("cannot start a pool") : 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return result;
@@ -141,7 +165,7 @@ static int launch(const struct tenshm_pool_options *options, struct tsm_clofork_
                                                            : DEFAULT_MAX_FAILURES};
     if (send(socket->fd, &config, sizeof(config), MSG_NOSIGNAL) < 0)
         return tsm_fail_errno("cannot start a pool");
-    if (options->start == TENSHM_START_FORK)
+    if (options->start == TENSHM_START_FORK || !options->argv)
         return fork_supervisor(options, &supervisor_end, supervisor);
     if (options->start == TENSHM_START_SPAWN)
         return spawn_spawner(options, supervisor_end.fd, supervisor);

@@ -34,6 +34,8 @@ static int check_options(const struct tenshm_pool_options *options)
         return tsm_fail(EINVAL, "a pool's `start` or `restart` is none of its enum's values");
     if (options->start == TENSHM_START_FORK)
         return options->function ? 0 : tsm_fail(EINVAL, "forked workers need a `function`");
+    if (options->start == TENSHM_START_FORK_SERVER && !options->argv && options->function)
+        return 0;
     return options->argv && options->argv[0] ? 0 : tsm_fail(EINVAL, "this pool needs an `argv`");
 }
 
@@ -43,7 +45,7 @@ int tenshm_pool_start(const struct tenshm_pool_options *options, struct tenshm_p
     TSM_AUTO_FREE struct tenshm_pool *pool = calloc(1, sizeof(*pool));
     if (!pool)
         return tsm_fail_memory();
-    if (options->start != TENSHM_START_FORK)
+    if (options->start != TENSHM_START_FORK && options->argv)
         snprintf(pool->program, sizeof(pool->program), "%s", options->argv[0]);
     TSM_TRY(tsm_pool_launch(options, &pool->socket, &pool->supervisor));
     *out = TSM_TAKE(pool);
@@ -69,6 +71,11 @@ void tenshm_pool_signal(struct tenshm_pool *pool, int pid, int number)
 void tenshm_pool_wind_down(struct tenshm_pool *pool)
 {
     send_command(pool, (struct tsm_pool_command){TSM_POOL_WIND_DOWN});
+}
+
+void tenshm_pool_retire(struct tenshm_pool *pool, int pid)
+{
+    send_command(pool, (struct tsm_pool_command){TSM_POOL_RETIRE, pid});
 }
 
 /*

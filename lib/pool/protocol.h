@@ -16,7 +16,7 @@
 /* This environment variable gives a spawned supervisor the number of its socket. */
 #define TSM_POOL_SOCKET "TENSHM_POOL_SOCKET"
 #define TSM_POOL_GRACE TSM_SECOND /* The time between SIGTERM and SIGKILL. */
-#define TSM_POOL_PROTOCOL 2
+#define TSM_POOL_PROTOCOL 3
 
 /* The owner's first packet. */
 struct tsm_pool_config {
@@ -28,7 +28,7 @@ struct tsm_pool_config {
 
 /* Each later packet from the owner. */
 struct tsm_pool_command {
-    enum { TSM_POOL_SIGNAL, TSM_POOL_WIND_DOWN, TSM_POOL_CLOSE } kind;
+    enum { TSM_POOL_SIGNAL, TSM_POOL_WIND_DOWN, TSM_POOL_CLOSE, TSM_POOL_RETIRE } kind;
     int pid;
     int signal;
 };

@@ -27,6 +27,8 @@
  */
 #define RESTART_DELAY (10 * TSM_MILLISECOND)
 enum { MAX_RESTART_DELAYS = 10 };
+/* While this many retired workers are running, a worker is replaced only once it has ended. */
+enum { MAX_RETIRED = TENSHM_MAX_WORKERS };
 
 struct rank {
     /*
@@ -41,13 +43,16 @@ struct rank {
     bool signalled;
     int kill_pipe; /* Open while there is a worker; see arm_kill_pipe(). */
     int status;    /* The status of its last worker, once that has ended. */
+    unsigned number;
 };
 
 struct supervisor {
     int socket;
     pid_t pid;
     struct tsm_pool_config config;
+    /* One entry for each rank, followed by entries for retired workers, of which some are free. */
     struct rank *ranks;
+    unsigned entries;
     unsigned running;
     bool closing;    /* The owner wants no more reports. */
     int64_t kill_at; /* The end of the grace period, or TSM_NEVER. */
@@ -75,7 +80,7 @@ static void on_sigchld(int number)
 
 static void signal_workers(struct supervisor *self, pid_t pid, int number)
 {
-    for (struct rank *rank = self->ranks; rank < self->ranks + self->config.workers; rank++) {
+    for (struct rank *rank = self->ranks; rank < self->ranks + self->entries; rank++) {
         if (rank->pid == 0 || (pid != 0 && pid != rank->pid))
             continue;
         rank->signalled |= number == SIGKILL || number == SIGTERM || number == SIGINT;
@@ -98,6 +103,23 @@ static void end_workers(struct supervisor *self, int number)
     signal_workers(self, 0, number);
     if (self->kill_at == TSM_NEVER)
         self->kill_at = tsm_now() + TSM_POOL_GRACE;
+}
+
+/* Move a worker to a free entry, so that its rank can start another. */
+static void retire(struct supervisor *self, pid_t pid)
+{
+    unsigned from = 0, to = self->config.workers;
+    while (from < self->config.workers && self->ranks[from].pid != pid)
+        from++;
+    while (to < self->entries && self->ranks[to].pid != 0)
+        to++;
+    if (pid <= 0 || from == self->config.workers || to == self->config.workers + MAX_RETIRED)
+        return;
+    self->entries = tsm_max(self->entries, to + 1);
+    self->ranks[to] = self->ranks[from];
+    self->ranks[from].pid = 0;
+    if (self->config.restart != TENSHM_RESTART_NEVER)
+        self->ranks[from].start_at = self->ranks[from].changed_at + RESTART_DELAY;
 }
 
 static void queue_report(struct supervisor *self, struct tsm_pool_report report)
@@ -127,8 +149,10 @@ static void record_exit(struct supervisor *self, unsigned index, int status)
 {
     struct rank *rank = &self->ranks[index];
     kill(-rank->pid, SIGKILL); /* Kill any processes that the worker left running. */
-    rank->start_at = schedule_replacement(self, rank, status);
-    struct tenshm_pool_event event = {index, rank->pid, true, rank->start_at != TSM_NEVER, status};
+    if (index < self->config.workers)
+        rank->start_at = schedule_replacement(self, rank, status);
+    struct tenshm_pool_event event = {rank->number, rank->pid, true, rank->start_at != TSM_NEVER,
+                                      status};
     queue_report(self, (struct tsm_pool_report){.kind = TSM_POOL_EVENT, .event = event});
     close(rank->kill_pipe);
     rank->pid = 0;
@@ -162,7 +186,7 @@ static void reap_workers(struct supervisor *self)
         siginfo_t child = {0};
         if (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || child.si_pid == 0)
             return;
-        for (unsigned i = 0; i < self->config.workers; i++)
+        for (unsigned i = 0; i < self->entries; i++)
             if (self->ranks[i].pid == child.si_pid)
                 record_exit(self, i,
                             child.si_code == CLD_EXITED ? child.si_status : -child.si_status);
@@ -180,6 +204,8 @@ static void handle_commands(struct supervisor *self)
             signal_workers(self, command.pid, command.signal);
         } else if (command.kind == TSM_POOL_WIND_DOWN) {
             wind_down(self);
+        } else if (command.kind == TSM_POOL_RETIRE) {
+            retire(self, command.pid);
         } else {
             self->closing = true;
             end_workers(self, SIGTERM);
@@ -207,7 +233,7 @@ static void export_number(const char *name, unsigned value)
  */
 static void arm_kill_pipe(const struct supervisor *self, const int ends[2])
 {
-    for (unsigned i = 0; i < self->config.workers; i++)
+    for (unsigned i = 0; i < self->entries; i++)
         if (self->ranks[i].pid != 0)
             close(self->ranks[i].kill_pipe);
     close(ends[1]);
@@ -252,7 +278,8 @@ static bool start_worker(struct supervisor *self, unsigned index, int (*fork_wor
     /* The worker does this too, so that the group exists whichever runs first. */
     setpgid(pid, pid);
     struct rank *rank = &self->ranks[index];
-    *rank = (struct rank){pid, TSM_NEVER, tsm_now(), rank->failures, .kill_pipe = kill_pipe[1]};
+    *rank = (struct rank){
+        pid, TSM_NEVER, tsm_now(), rank->failures, .kill_pipe = kill_pipe[1], .number = index};
     self->running++;
     queue_report(self, (struct tsm_pool_report){.kind = TSM_POOL_EVENT, .event = {index, pid}});
     return false;
@@ -341,7 +368,9 @@ int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank)
     if (recv(socket, &self.config, sizeof(self.config), MSG_DONTWAIT) != sizeof(self.config) ||
         self.config.protocol != TSM_POOL_PROTOCOL)
         return tsm_fail(EPROTO, "the pool's owner is gone, or uses another version of tenshm");
-    TSM_AUTO_FREE struct rank *ranks = self.ranks = calloc(self.config.workers, sizeof(*ranks));
+    self.entries = self.config.workers;
+    TSM_AUTO_FREE struct rank *ranks = self.ranks =
+        calloc(self.entries + MAX_RETIRED, sizeof(*ranks));
     if (!ranks)
         return tsm_fail_memory();
     TSM_TRY(redirect_stdin());

@@ -126,6 +126,42 @@ START_TEST(a_killed_worker_is_replaced_without_the_owner)
 }
 END_TEST
 
+START_TEST(a_retired_worker_is_replaced_while_it_runs)
+{
+    struct tenshm_pool *pool =
+        start_pool((struct tenshm_pool_options){1, _i, .restart = TENSHM_RESTART_ALWAYS}, "stay");
+    int first = next_event(pool, false).pid;
+    tenshm_pool_retire(pool, first);
+    int second = next_event(pool, false).pid;
+    await_ready(2);
+
+    kill_worker(first);
+    struct tenshm_pool_event death = next_event(pool, true);
+    ck_assert(death.pid == first && death.rank == 0 && !death.replaced);
+    tenshm_pool_retire(pool, second);
+    await_ready(1);
+    tenshm_pool_close(pool);
+    ck_assert(all_gone_within(0));
+}
+END_TEST
+
+static int serve_workers(void *role, unsigned rank)
+{
+    REQUIRE(tenshm_pool_supervise(NULL, &rank) == 0);
+    return run_worker(role, rank);
+}
+
+START_TEST(a_fork_server_may_be_a_copy_of_the_owner)
+{
+    struct tenshm_pool_options options = {1, TENSHM_START_FORK_SERVER, .function = serve_workers,
+                                          .context = "exit with rank"};
+    struct tenshm_pool *pool;
+    ASSERT_OK(tenshm_pool_start(&options, &pool));
+    ASSERT_FAILS(tenshm_pool_join(pool, TIMEOUT), ECANCELED, "exited with status 10");
+    tenshm_pool_close(pool);
+}
+END_TEST
+
 START_TEST(a_crash_loop_is_given_up)
 {
     struct tenshm_pool *pool = start_pool(
@@ -450,6 +486,8 @@ int main(int argc, char **argv)
     tcase_add_test(tests,
                    the_supervisors_death_is_reported_and_ends_the_workers_and_their_children);
     tcase_add_test(tests, a_missing_program_is_named);
+    tcase_add_loop_test(tests, a_retired_worker_is_replaced_while_it_runs, 0, START_METHODS);
+    tcase_add_test(tests, a_fork_server_may_be_a_copy_of_the_owner);
     tcase_add_test(tests, a_fork_server_that_fails_to_load_is_reported);
     tcase_add_test(tests, close_does_not_wait_for_a_fork_server_to_load);
     tcase_add_test(tests, bad_options_are_refused);

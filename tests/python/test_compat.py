@@ -51,7 +51,7 @@ assert reader.recv() == 7
 """
 SEND_A_RAW_ARRAY = """
 shared, private = np.frombuffer(multiprocessing.RawArray("d", 4)), np.ones(4)
-with Pool(1) as pool:
+with Pool(1, start="spawn") as pool:
     fails(pool.apply, lambda: shared.sum())
     assert pool.apply(lambda: private.sum()) == 4
 """
@@ -62,10 +62,10 @@ RENAMED = {
     "interpreter_flags": (
         "subprocess.py multiprocessing",
         "_args_from_interpreter_flags",
-        "fails(Pool, 1)",
+        "fails(lambda: Pool(1, start='spawn'))",
     ),
     "extra_reducers": ("multiprocessing", "_extra_reducers", SEND_A_CONNECTION),
-    "DupFd": ("multiprocessing", "DupFd", SEND_A_RAW_ARRAY),
+    "run_process": ("multiprocessing", "_exit_function", USE_A_POOL),
     "get_spawning_popen": ("multiprocessing", "get_spawning_popen", USE_A_POOL),
     "set_spawning_popen": ("multiprocessing", "set_spawning_popen", USE_A_POOL),
     "Finalize": ("multiprocessing", "Finalize", USE_A_POOL),
@@ -82,6 +82,8 @@ hidden = vars(copyreg).pop("_slotnames")
 _compat.require("slot_names")
 copyreg._slotnames = hidden
 """,
+    "forget_exit_functions": "import atexit\ndel atexit._clear\n" + USE_A_POOL,
+    "current_frames": "del sys._current_frames\n" + USE_A_POOL,
     "is_importing": """
 del _compat.__spec__._initializing
 fails(_compat.require, "is_importing")
@@ -107,7 +109,7 @@ def check_explanation(alias, program):
 
 def test_this_python_has_every_name():
     run_script(IMPORT_EVERYTHING + "for name in _compat._NAMES: _compat.require(name)")
-    assert _compat._NAMES.keys() == RENAMED.keys() | DELETED.keys()
+    assert _compat._NAMES.keys() == {*RENAMED, *DELETED, "share_resource_tracker"}  # 3.11 lacks it
 
 
 @pytest.mark.parametrize("alias", RENAMED)
@@ -206,7 +208,7 @@ def test_no_other_file_uses_a_private_name():
         for name in foreign_names(tree, ours_in_torch if file in torch_files else ours)
     }
     # The pool reads this one without importing tenshm.torch.
-    assert found <= {("_pool/reducers.py", "_untyped_storage")}
+    assert found <= {("_code/reducers.py", "_untyped_storage")}
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,7 @@ def test_idle_pool_and_server_sleep():
         started[started.add("count")] = True
         return started.wait(16, 30) and os.getpid()
 
-    with tenshm.serve(None, abs), tenshm.Pool(16, preload=()) as pool:
+    with tenshm.serve(None, abs), tenshm.Pool(16) as pool:
         pids = set(pool.map(wait_for_all, range(16), chunksize=1))
         wait_until_blocked(*pids)
         before = seconds(pids)

@@ -73,7 +73,9 @@ def test_torch_shares_publishes_serves_and_starts_a_pool():
             output, version = server.call(row + 1)
             assert (output.sum(), version) == (3000, 3)
 
-        with tenshm.Pool(1) as pool:
+        with tenshm.Pool(1) as forked, tenshm.Pool(1, start="spawn") as pool:
+            error = forked.submit(lambda: torch.ones(1).cuda()).exception()
+            assert 'start="spawn"' in str(error), error
             total = lambda shared: torch.from_dlpack(shared["w"]).sum().item()
             assert pool.apply(total, (weights,)) == 3000, "a worker can start CUDA"
         print("done")

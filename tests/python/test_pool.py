@@ -1,16 +1,13 @@
 """The pool of worker processes: its methods, and how it handles errors, kills and cancelling."""
 
 import concurrent.futures
-import contextlib
 import functools
 import itertools
-import multiprocessing
+import multiprocessing.pool
 import operator
 import os
 import random
-import select
 import signal
-import sys
 import threading
 import time
 
@@ -22,7 +19,7 @@ import tenshm
 from tenshm import Pool
 
 
-class Unrebuildable(Exception):
+class OwnSignature(Exception):
     def __init__(self, first, second):
         super().__init__(first)
 
@@ -33,8 +30,8 @@ def fail_on_three(x):
     return x
 
 
-def raise_unrebuildable():
-    raise Unrebuildable("text", None)
+def raise_own_signature():
+    raise OwnSignature("text", None)
 
 
 def die_at_first(counts, key, times):
@@ -62,7 +59,7 @@ def once_in_each_worker(pool, workers, function):
 
 @pytest.fixture(scope="module")
 def pool():
-    with Pool(2, preload=()) as shared:
+    with Pool(2) as shared:
         yield shared
 
 
@@ -95,14 +92,17 @@ def exercise(pool):
 
 
 def test_methods_do_what_multiprocessings_do(pool):
-    with multiprocessing.get_context("spawn").Pool(2) as standard:
+    with multiprocessing.get_context("fork").Pool(2) as standard:
         assert exercise(pool) == exercise(standard)
 
 
 def test_misuse_raises_as_in_multiprocessing():
     with pytest.raises(ValueError, match="at least 1"):
         Pool(0)
-    with Pool(1, preload=()) as pool:
+    for options in {"start": "vfork"}, {"start": "fork", "preload": []}, {"retries": -1}:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            Pool(1, **options)
+    with Pool(1) as pool:
         gate = tenshm.Dict.create()
         slow = pool.apply_async(gate.wait, ("open",))
         with pytest.raises(multiprocessing.TimeoutError):
@@ -143,9 +143,9 @@ def test_exception_keeps_its_remote_traceback(pool):
 
 
 def test_what_cannot_travel_fails_its_own_task(pool):
-    with pytest.raises(tenshm.RemoteError, match="Unrebuildable: text"):
-        pool.apply(raise_unrebuildable)
-    with pytest.raises(TypeError, match="pickle"):
+    with pytest.raises(OwnSignature, match="text"):
+        pool.apply(raise_own_signature)
+    with pytest.raises(multiprocessing.pool.MaybeEncodingError, match="pickle"):
         pool.apply(threading.Lock)
     with pytest.raises(TypeError, match="pickle"):
         pool.map(id, [1, threading.Lock()], 1)
@@ -175,30 +175,48 @@ def test_exception_that_nobody_fetched_is_printed():
     ]
 
 
-def test_killed_workers_task_runs_again_or_fails_after_three_deaths(pool):
+def test_killed_workers_task_fails_and_does_not_run_again(pool):
     counts = tenshm.Dict.create()
-    lucky, doomed = (pool.submit(die_at_first, counts, times, times) for times in (2, 9))
-    assert lucky.result() == 2
-    with pytest.raises(tenshm.WorkerDied, match=r"3 workers died .* signal 9"):
-        doomed.result()
-    assert counts.copy() == {2: 3, 9: 3}
+    with pytest.raises(tenshm.WorkerDied, match=r"killed by signal 9 \(Killed\)"):
+        pool.map(lambda key: die_at_first(counts, key, key == 24), range(200))
+    with pytest.raises(tenshm.WorkerDied, match="exited with status 0"):
+        pool.apply(os._exit, (0,))
+    assert counts.copy() == dict.fromkeys(range(200), 1)
     assert sorted(once_in_each_worker(pool, 2, int)) == [0, 1]
 
 
-def test_map_survives_kills_at_random_moments():
+def test_retries_repeat_only_the_item_that_was_running_and_log_each_death(caplog):
+    counts = tenshm.Dict.create()
+    with Pool(2, retries=2) as pool:
+        assert pool.map(lambda x: die_at_first(counts, x, 2 * (x == 7)), range(9), 9) == [*range(9)]
+        with pytest.raises(tenshm.WorkerDied, match=r"signal 9 .* no retries left"):
+            pool.apply(die_at_first, (counts, "doomed", 9))
+    assert counts.copy() == dict.fromkeys(range(9), 1) | {7: 3, "doomed": 3}
+    assert ["signal 9" in message for message in caplog.messages] == [True] * 5
+
+
+@pytest.mark.parametrize("retries", [0, 9])
+def test_kills_at_random_moments_lose_and_repeat_nothing_unasked(retries):
     rng = random.Random(0)
-    pids = tenshm.Ring.create(patient=True)
-    with Pool(3, lambda: pids.put(os.getpid()), preload=()) as pool:
-        result = pool.map_async(operator.neg, range(100_000), 1)
+    pids, runs = tenshm.Ring.create(patient=True), tenshm.Dict.create()
+    with Pool(3, lambda: pids.put(os.getpid()), retries=retries) as pool:
+        results = pool.imap(lambda i: runs.add(i % 64) and -i, range(10_000))
         for _ in range(8):
             time.sleep(rng.random() / 50)
             os.kill(pids.get(timeout=20), signal.SIGKILL)
-        assert result.get(30) == [-i for i in range(100_000)]
+        lost = 0
+        for i in range(10_000):
+            try:
+                assert results.next(20) == -i
+            except tenshm.WorkerDied:
+                lost += 1
+    assert lost <= (0 if retries else 8)
+    assert 10_000 - lost <= sum(runs.values()) <= 10_000 + (8 if retries else 0)
 
 
 def test_cancel_stops_a_running_task_and_skips_a_waiting_one():
     ring = tenshm.Ring.create(patient=True)
-    with Pool(1, preload=()) as pool:
+    with Pool(1) as pool:
         running, waiting = (pool.submit(announce_and_sleep, ring) for _ in range(2))
         after = pool.submit(os.getpid)
         pid = ring.get(timeout=20)
@@ -213,7 +231,7 @@ def test_cancel_stops_a_running_task_and_skips_a_waiting_one():
 
 def test_terminate_ends_the_workers_and_the_waits_and_leaves_nothing():
     ring, before = tenshm.Ring.create(), names()
-    with Pool(1, preload=()) as pool:
+    with Pool(1) as pool:
         result = pool.apply_async(announce_and_sleep, (ring,))
         future, iterator = pool.submit(int), pool.imap(abs, itertools.count())
         pid = ring.get(timeout=20)
@@ -251,7 +269,7 @@ def test_workers_end_with_their_parent(number):
     ],
 )
 def test_pool_that_cannot_start_fails_its_tasks(options, error, message):
-    with Pool(2, **{"preload": (), **options}) as pool:
+    with Pool(2, **options) as pool:
         for _ in range(2):
             with pytest.raises(error, match=message):
                 pool.apply_async(int).get(20)
@@ -260,14 +278,14 @@ def test_pool_that_cannot_start_fails_its_tasks(options, error, message):
 
 
 def test_workers_are_renewed_after_maxtasksperchild():
-    with Pool(1, maxtasksperchild=2, preload=()) as pool:
+    with Pool(1, maxtasksperchild=2) as pool:
         draws = pool.map(lambda _: (os.getpid(), np.random.rand()), range(6), 1)
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3, 6]
 
 
 def test_endless_imap_and_large_tasks_run_only_a_little_ahead():
     taken = itertools.count()
-    with Pool(1, preload=()) as pool:
+    with Pool(1) as pool:
         results = pool.imap(lambda _: time.sleep(0.05), (bytes(1 << 20) for _ in taken))
         list(itertools.islice(results, 3))
         assert next(taken) < 30
@@ -283,7 +301,7 @@ def test_handles_travel_both_ways(pool, name):
 
 def test_random_streams_are_each_workers_own_and_follow_the_seed():
     def draws(seed):
-        with Pool(2, seed=seed, preload=()) as pool:
+        with Pool(2, seed=seed) as pool:
             return once_in_each_worker(pool, 2, lambda: (random.getrandbits(60), np.random.rand()))
 
     first, again, unseeded = draws(5), draws(5), draws(None)
@@ -292,7 +310,7 @@ def test_random_streams_are_each_workers_own_and_follow_the_seed():
     assert tenshm.rank() is None
 
 
-def test_torch_is_preloaded_seeded_and_given_one_thread(torch, monkeypatch):
+def test_torch_is_seeded_and_given_one_thread(torch, monkeypatch):
     for variable in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS":
         monkeypatch.delenv(variable, raising=False)
 
@@ -302,10 +320,12 @@ def test_torch_is_preloaded_seeded_and_given_one_thread(torch, monkeypatch):
 
         return loaded, torch.get_num_threads(), torch.rand(1).item()
 
+    torch.rand(500, 500).exp().sum()  # starts OpenMP's threads, which a child lacks
     with Pool(2, seed=1) as pool, Pool(1, seed=1, preload=()) as bare:
         reports, late = once_in_each_worker(pool, 2, report), bare.apply(report)
         shared = torch.zeros(2).share_memory_()
         once_in_each_worker(pool, 2, lambda: shared[tenshm.rank()].add_(1).item())
+        assert pool.apply(lambda: torch.set_num_threads(2) or torch.ones(1 << 20).sum()) == 1 << 20
     assert reports[0][:2] == (True, 1)
     assert reports[0] != reports[1]
     assert late == (False, *reports[0][1:])
@@ -324,7 +344,7 @@ def test_multiprocessings_own_objects_reach_every_worker():
                 total.value += i
             results.put(i)
         value, replies = context.Value("i"), context.SimpleQueue()
-        with tenshm.Pool(3, keep, (value, replies), maxtasksperchild=2) as pool:
+        with tenshm.Pool(3, keep, (value, replies), 2, context) as pool:
             pool.map(task, range(10), 1)
         print(value.value, sum(replies.get() for _ in range(10)))
     """
@@ -343,19 +363,97 @@ def test_pool_may_be_terminated_by_a_callback_or_dropped_with_work_left():
     assert run_script(code) == "1\n"
 
 
-def test_the_last_workers_ending_is_reported_before_the_end_of_the_pool():
-    program = b"import signal, tenshm._core; tenshm._core.Workers.supervise(); signal.pause()"
-    command = os.fsencode(sys.executable), b"-c", program
-    environment = tuple(b"=".join(item) for item in os.environb.items())
-    with contextlib.closing(tenshm._core.Workers.start(1, command, environment)) as workers:
-        select.select([workers], [], [])
-        workers.wind_down()
-        workers.signal(0, signal.SIGKILL)
-        # The supervisor hangs up after it has written both the ending and the end of the pool.
-        poller = select.poll()
-        poller.register(workers, select.POLLHUP)
-        assert poller.poll(30_000)
-        while not (endings := workers.endings()):
-            select.select([workers], [], [])
-        assert len(endings) == 1
-        assert "signal 9" in endings[0]
+@pytest.mark.parametrize("options", ["", "start='spawn'", "threads=2"])
+def test_workers_end_as_multiprocessings_do(options):
+    code = f"""
+        import atexit, multiprocessing.util, threading
+        items = multiprocessing.get_context("spawn").Queue()
+        atexit.register(print, "the parent's exit function")
+        def keep(queue):
+            global outbox
+            outbox = queue
+        def task(i):
+            outbox.put(bytes(100_000))
+            multiprocessing.util.Finalize(None, os.write, [1, b"finalized\\n"], exitpriority=0)
+            finish = lambda: threading.main_thread().join() or os.write(1, b"joined\\n")
+            threading.Thread(target=finish, daemon=False).start()
+            return multiprocessing.parent_process() is not None
+        pool = tenshm.Pool(1, keep, (items,), {options})
+        assert pool.apply(task, (0,))
+        pool.close()
+        assert len(items.get(timeout=20)) == 100_000
+        pool.join()
+    """
+    lines = run_script(code).splitlines()
+    assert sorted(lines) == ["finalized", "joined", "the parent's exit function"]
+
+
+def test_workers_keep_nothing_of_finished_calls(pool):
+    before = names()
+    for _ in range(3):
+        with tenshm.Dataset.create(None, [1, 2]) as data:
+            assert pool.map(functools.partial(operator.getitem, data), ["data"])[0].sum() == 3
+            assert pool.apply(len, (data,)) == 2
+    eventually(lambda: names() <= before)
+
+
+def test_a_callable_with_state_starts_afresh_in_each_chunk(pool):
+    assert pool.map(functools.partial(operator.iadd, []), [[1]] * 4, 1) == [[1]] * 4
+
+
+def test_tensors_keep_their_strides_and_shared_storage(pool, torch):
+    base = torch.arange(120.0).view(2, 3, 4, 5)
+    views = [
+        base.contiguous(memory_format=torch.channels_last),
+        base[1, :, ::2].bfloat16().permute(2, 0, 1),
+        base[0, 0, 0].clone().expand(3, 5),
+        base,
+        base[1, :, 1:, ::2],
+    ]
+
+    def negate(tensors):
+        tensors[3].neg_()
+        return tensors
+
+    back = pool.apply(negate, (views,))
+    assert [x.stride() for x in back] == [x.stride() for x in views]
+    assert all(map(torch.equal, back, negate(views)))
+    back[3].zero_()
+    assert not back[4].any()
+    column = torch.ones(1000, 1000)[:, 0]
+    assert pool.apply(lambda x: x.untyped_storage().nbytes(), (column,)) == column.nbytes
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "tenshm.Pool(1).terminate()",
+        "pool.map(abs, [1, 2]), pool.submit(abs, 1).result(20)",
+        "threaded.map(abs, [1, 2]), threaded.submit(time.sleep, 0.001).cancel()",
+    ],
+)
+def test_ctrl_c_at_any_moment_leaves_no_process_and_no_hang(step):
+    run_script(f"""
+        import gc, pathlib, random
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001)
+        pool, threaded, rng = tenshm.Pool(2), tenshm.Pool(1, threads=2), random.Random(0)
+        longest = 0.03 if "Pool" in {step!r} else 0.001
+        for _ in range(int(0.5 / longest) + 20):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, longest))
+                while True:
+                    {step}
+            except KeyboardInterrupt:
+                pass
+        for each in pool, threaded:
+            assert each.apply(abs, (-1,)) == 1
+            each.close()
+            each.join()
+        gc.collect()
+        try:
+            while True:
+                os.wait()  # a process that is left would make this hang
+        except ChildProcessError:
+            pass
+    """)

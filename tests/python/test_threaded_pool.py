@@ -19,7 +19,7 @@ def needs(module):
 
 @pytest.fixture
 def pool(name):
-    with tenshm.Pool(1, threads=4, name=name) as pool:
+    with tenshm.Pool(1, threads=4, name=name, start="fork") as pool:
         yield pool
 
 
@@ -73,12 +73,65 @@ def run_or_crash(shared, number):
     return attempt
 
 
-def test_after_a_crash_only_the_culprit_is_charged(pool):
+def test_a_crash_fails_the_running_tasks_of_every_program_and_repeats_none(pool):
     shared = tenshm.Dict.create()
-    futures = [pool.submit(run_or_crash, shared, number) for number in range(4)]
-    with pytest.raises(tenshm.WorkerDied, match=r"signal 9 .* while it ran this task alone"):
-        futures.pop(2).result()
-    assert [future.result() for future in futures] == [2, 2, 2]
+    with tenshm.Pool.open(pool.name) as link:
+        futures = [x.submit(run_or_crash, shared, i) for i, x in enumerate([pool, link] * 2)]
+        assert all("signal 9" in str(future.exception()) for future in futures)
+        assert link.apply(abs, (-1,)) == 1
+    assert [shared[number] for number in range(4)] == [1] * 4
+
+
+def test_with_a_retry_only_the_culprit_of_a_crash_fails():
+    shared = tenshm.Dict.create()
+    with tenshm.Pool(1, threads=4, retries=1) as pool:
+        futures = [pool.submit(run_or_crash, shared, number) for number in range(4)]
+        with pytest.raises(tenshm.WorkerDied, match="signal 9"):
+            futures.pop(2).result()
+        assert [future.result() for future in futures] == [2, 2, 2]
+
+
+def test_retiring_processes_count_towards_the_threads():
+    shared = tenshm.Dict.create()
+
+    def overlap(_):
+        count = shared.add("running")
+        time.sleep(0.05)
+        shared.add("running", -1)
+        return count, os.getpid()
+
+    with tenshm.Pool(1, threads=2, maxtasksperchild=1) as pool:
+        counts, pids = zip(*pool.map(overlap, range(6)), strict=True)
+    assert max(counts) <= 2 and len(set(pids)) == 6
+
+
+def test_the_owner_and_a_guest_each_get_their_own_module(name, tmp_path):
+    for folder in "owner", "guest":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "user.py").write_text(f"VALUE = {folder!r}\ndef value(): return VALUE")
+    guest = f"import tenshm, user; print(tenshm.Pool.open({name!r}).apply(user.value))"
+    code = f"""
+        import subprocess
+        sys.path.insert(0, {str(tmp_path / "owner")!r})
+        import user
+        user.VALUE += ", as it set it"
+        with tenshm.Pool(1, threads=2, name={name!r}) as pool:
+            for _ in range(2):
+                subprocess.run([sys.executable, "-c", {guest!r}], cwd={str(tmp_path / "guest")!r})
+                print(pool.apply(user.value), flush=True)
+    """
+    assert run_script(code) == "guest\nowner, as it set it\n" * 2
+
+
+def test_join_runs_what_guests_have_submitted(name):
+    pool = tenshm.Pool(1, threads=1, maxtasksperchild=2, name=name)
+    with tenshm.Pool.open(name) as link:
+        futures = [link.submit(abs, -number) for number in range(5)]
+        pool.close()
+        pool.join()
+        assert [future.result(20) for future in futures] == list(range(5))
+        with pytest.raises(concurrent.futures.CancelledError):
+            link.submit(int).result(20)
 
 
 def spin(shared):
@@ -222,11 +275,12 @@ def use_gpu(shared, number):
 @pytest.mark.gpu
 @pytest.mark.timeout(120)
 @needs("torch")
-def test_a_sticky_cuda_error_is_charged_to_its_culprit(pool):
-    if not pool.apply(lambda: __import__("torch").cuda.is_available()):
-        pytest.skip("no GPU")
-    shared = tenshm.Dict.create()
-    futures = [pool.submit(use_gpu, shared, number) for number in range(3)]
-    with pytest.raises(RuntimeError, match="device-side assert"):
-        futures.pop(1).result()
-    assert [future.result() for future in futures] == [2, 2]
+def test_a_sticky_cuda_error_is_charged_to_its_culprit():
+    with tenshm.Pool(1, threads=4, retries=1, preload=()) as pool:
+        if not pool.apply(lambda: __import__("torch").cuda.is_available()):
+            pytest.skip("no GPU")
+        shared = tenshm.Dict.create()
+        futures = [pool.submit(use_gpu, shared, number) for number in range(3)]
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            futures.pop(1).result()
+        assert [future.result() for future in futures] == [2, 2]

@@ -60,6 +60,30 @@ def _find_is_importing(module: str, name: str) -> Callable[[Any], bool]:
     return lambda imported: getattr(imported.__spec__, "_initializing", False)
 
 
+def _find_run_process(module: str, name: str) -> Callable[[Any, int], int]:
+    bootstrap, finalize = (
+        find_name(module, name),
+        find_name("multiprocessing.util", "_exit_function"),
+    )
+    # From Python 3.13 a child also runs the exit functions that it has registered itself.
+    runs_them = sys.version_info >= (3, 13) and require("forget_exit_functions") is not do_nothing
+    run_exit_functions = find_name("atexit", "_run_exitfuncs") if runs_them else do_nothing
+
+    def run_process(process: Any, parent_sentinel: int) -> int:
+        status: int = bootstrap(process, parent_sentinel)
+        run_exit_functions()
+        finalize()
+        return status
+
+    return run_process
+
+
+def _find_share_resource_tracker(module: str, name: str) -> Callable[[bool], None]:
+    # Where this flag is missing, every forked child shares the tracker.
+    intent = getattr(importlib.import_module(module), name, None)
+    return do_nothing if intent is None else lambda on: setattr(intent, "preserve_fd", on)
+
+
 def _init_future_quickly(future: Any, condition: object) -> None:
     """Do what Future.__init__() does, but use `condition` and make no threading.Condition."""
     future._condition = condition
@@ -138,7 +162,29 @@ _NAMES = {
         "to pickle objects quickly",
         _SlowReducers(),
     ),
-    "DupFd": _Private("multiprocessing.reduction", "DupFd", "to send shared memory to a Pool"),
+    "run_process": _Private(
+        "multiprocessing.process",
+        "BaseProcess._bootstrap",
+        "for a Pool's workers to start and end as multiprocessing's do",
+        lambda process, sentinel: process.run() or 0,
+        _find_run_process,
+    ),
+    "forget_exit_functions": _Private(
+        "atexit",
+        "_clear",
+        "to keep a Pool's workers from their parent's exit functions",
+        do_nothing,
+    ),
+    "share_resource_tracker": _Private(
+        "multiprocessing.resource_tracker",
+        "_fork_intent",
+        "for a Pool's workers to share their parent's resource tracker",
+        do_nothing,
+        _find_share_resource_tracker,
+    ),
+    "current_frames": _Private(
+        "sys", "_current_frames", "to start a Pool quickly beside a busy server", dict
+    ),
     "get_spawning_popen": _Private(
         "multiprocessing.context", "get_spawning_popen", _TO_SEND_LOCKS, do_nothing
     ),

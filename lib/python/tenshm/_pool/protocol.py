@@ -1,44 +1,78 @@
-"""The messages and settings that pass between a process pool and its workers.
+"""What passes between a pool's submitters and its workers.
 
-A queue carries tasks: (id, the key of the function's blob, form, arguments).
-A ring carries replies: (id, kind, contents).
-A shared dict has the settings, the blobs (pickled code and globals), and the state of each task
-that has a Future.
+The pool has a queue of tasks, and a shared dict, the *board*, which has the pool's name. That holds
+its Settings, and a key for each guest. Each submitter has a dict of blobs, which also holds its
+Addresses, a ring of replies, and a table of states.
+
+A task is (the name of a guest's blobs or None, its number, form, the function's key, arguments).
+A reply is (the task's number, or 0 for a notice, kind, contents).
+
+A task's state is in the cell `number % CELLS` of the table, and changes only by compare-and-swap:
+
+    WAITING --a worker claims it--> its pid --it has a Future, and has run--> pid | FINISHED
+       |                               |
+       +--> CANCELLED                  +--> pid | CANCELLED
+
+So a task starts only once, even if the queue hands it out again, and its submitter can tell which
+tasks a dead worker had.
 """
 
 from typing import Any, NamedTuple
 
-# The form of a task's arguments, to which the flags may be added.
+CELLS = 8192
+WAITING = 0
+PID = (1 << 22) - 1  # Linux has no larger one
+FINISHED = 1 << 22
+CANCELLED = 1 << 23
+
+# The form of a task's arguments, to which the flags are added.
 CALL = 0  # (args, kwargs)
 MAP = 1  # a list of single arguments
 STARMAP = 2  # a list of argument lists
-PACKED = 4
+PACKED = 4  # they are a message of a CodeSender's
 CANCELLABLE = 8
+STATELESS = 16  # one copy of the function can serve all tasks
+ALONE = 32  # its worker died, and it now runs with no other task in its process
+RETRIABLE = 64  # it will run again if its worker dies
 
-# The kind of a reply.
+# The kind of a reply, with its contents.
 VALUE = 0
 PACKED_VALUE = 1
-ERROR = 2  # (the packed exception or None, its summary, its traceback)
-SKIPPED = 3  # the task had been cancelled
-WANTED = 4  # (a name in __main__ or a file descriptor, the key in the shared dict for the answer)
-BROKEN = 5  # as ERROR, from the initializer
-
-# The state of a task is one of these, or the pid of the worker that runs it.
-NOT_RUNNING = 0
-CANCELLED = -1
+ERROR = 2  # an exception's description
+LOST = 3  # why the task did not finish
+# The kind of a notice.
+DIED = 4  # (a worker's pid, how it ended, whether that was a failure)
+BROKEN = 5  # the description of an exception that every task now raises
+WANTED = 6  # the arguments for CodeSender.answer()
+RETIRING = 7  # the pid of a worker that takes no more tasks
 
 SETTINGS = "settings"
-MAX_DEATHS = 3
+ADDRESSES = "addresses"
+GUEST = "guest"  # (GUEST, the name of its replies) is a key of the board
+RETIRED = "retired"  # (RETIRED, rank) gives, by pid, the tasks that retiring workers still run
+LOST_CUDA_STATUS = 75  # a worker's exit status
+
+Task = tuple[str | None, int, int, int, Any]
+
+
+class Addresses(NamedTuple):
+    blobs: str
+    replies: str
+    states: str
+    path: list[str]  # where its tasks import from
 
 
 class Settings(NamedTuple):
-    tasks: str
-    replies: str
-    workers: int
-    initializer: str | None  # the key of a blob with the function and its arguments
+    processes: int
+    threads: int | None
     max_tasks: int | None
-    entropy: int
-    preload: list[str]
-    argv: list[str]
-    package: Any
-    authkey: bytes
+    retries: int
+    seed: int | None
+    preload: list[str] | None  # None if the workers are forked
+    python: str
+    tasks: str = ""
+    owner: Addresses = Addresses("", "", "", [])
+
+
+def board_name(pool: str) -> str:
+    return pool + ".pool"

@@ -22,7 +22,7 @@ Callback = Callable[[Any], object] | None
 
 
 class WorkerDied(RuntimeError):
-    """A task killed three workers, or the pool can start none."""
+    """The worker that ran a task was killed, or the pool has no workers."""
 
 
 def _print_unfetched(pid: int, text: str) -> None:
@@ -31,7 +31,7 @@ def _print_unfetched(pid: int, text: str) -> None:
 
 
 class Job:
-    """One call of a pool's method. The dispatcher reports each of its tasks once, on any thread."""
+    """One call of a pool's method. Its submitter reports each of its tasks once, on any thread."""
 
     _pool: object  # keeps it running
     _unfetched: weakref.finalize[Any, Any] | None = None
@@ -40,6 +40,10 @@ class Job:
         raise NotImplementedError
 
     def _fail(self, index: int, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def _assign(self, task: int) -> bool:
+        """A job that can be cancelled learns its task's number. False if it has been cancelled."""
         raise NotImplementedError
 
     def _end(self, count: int) -> None:
@@ -100,6 +104,8 @@ class AsyncResult(Job, Generic[T]):
         if pool is None:
             return  # the pool ended just as the outcome came
         self._value, self._error = value, error
+        if error is not None and not self._error_callback:
+            self._await_fetch(error)
         try:
             if callback:
                 callback(value if error is None else error)
@@ -113,8 +119,6 @@ class AsyncResult(Job, Generic[T]):
         self._settle(value, None, self._callback)
 
     def _fail(self, index: int, error: BaseException) -> None:
-        if not self._error_callback:
-            self._await_fetch(error)
         terminated = isinstance(error, concurrent.futures.CancelledError)
         self._settle(None, error, None if terminated else self._error_callback)
 
@@ -129,7 +133,7 @@ class MapResult(AsyncResult[list[T]]):
         self._arrivals = itertools.count(1)
         self._expected = chunks
         if not chunks:
-            super()._succeed(0, [])
+            self._settle([], None, None)  # multiprocessing calls no callback either
 
     def _succeed(self, index: int, value: Any) -> None:
         self._chunks[index] = value
@@ -213,7 +217,7 @@ class ResultIterator(Job, Iterator[T]):
     __next__ = next
 
 
-class _Dispatcher(Protocol):
+class _Submitter(Protocol):
     def is_running(self, task: int, /) -> bool: ...
     def cancel(self, task: int, /) -> None: ...
 
@@ -230,8 +234,8 @@ class _Condition(type(threading.RLock())):  # type: ignore[misc]
         if (gate := self._gate) is None:
             gate = self._gate = threading.Lock()
             gate.acquire()
-        self.release()
         try:
+            self.release()
             if gate.acquire(True, -1 if timeout is None else max(timeout, 0)):
                 gate.release()
         finally:
@@ -248,20 +252,24 @@ class Future(Job, concurrent.futures.Future[T]):
 
     _task = 0  # once it has been sent
 
-    def __init__(self, pool: object, dispatcher: _Dispatcher) -> None:
+    def __init__(self, pool: object, submitter: _Submitter) -> None:
         _compat.init_future(self, _Condition())
         self._pool = pool
-        self._dispatcher = dispatcher
+        self._submitter = submitter
 
     def running(self) -> bool:
-        return not self.done() and self._dispatcher.is_running(self._task)
+        return not self.done() and self._submitter.is_running(self._task)
 
     def cancel(self) -> bool:
         """Cancel the task unless it is done. If it is running, its worker is killed."""
         cancelled = self._cancel_here()
         if cancelled:
-            self._dispatcher.cancel(self._task)
+            self._submitter.cancel(self._task)
         return cancelled
+
+    def _assign(self, task: int) -> bool:
+        self._task = task
+        return not self.cancelled()
 
     def _cancel_here(self) -> bool:
         cancelled = super().cancel()

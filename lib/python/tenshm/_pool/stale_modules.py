@@ -1,7 +1,8 @@
 """Keeps a long-lived worker from running other code than a task's submitter would import.
 
 A module is stale if its file has changed since it was imported, or if the submitter's sys.path
-finds another file under its name. Python cannot unload a module, so the cure is a new process.
+finds another file under its name. Running tasks may be using it, so the cure is a new process. That
+may inherit the module from its template, and then forgets it before its first task.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ import builtins
 import importlib
 import os
 import sys
-import sysconfig
 import threading
+import time
 from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
-_INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+from .._code.names import globals_of, is_users_file
 
 
 class Stale(BaseException):
@@ -26,6 +27,7 @@ class Stale(BaseException):
 class _Task(threading.local):
     path: list[str] | None = None
     checked: set[str]
+    is_heir = False
     after_import: Callable[[], None]
     depth = 0
 
@@ -33,11 +35,13 @@ class _Task(threading.local):
 _task = _Task()
 _stamps: dict[str, object] = {}  # by file
 _origins: dict[str, object] = {}  # where each top-level module of the user's was found
+_inherited: set[str] = set()  # the files and the top-level names that the template had imported
+_has_run = _has_forgotten = False
 
 
 def _stamp(file: str) -> object:
     try:
-        if file.startswith(_INSTALLED) or not file.endswith(".py"):
+        if not is_users_file(file) or not file.endswith(".py"):
             status = os.stat(file)
             return status.st_mtime_ns, status.st_size
         with open(file, "rb") as source:
@@ -72,7 +76,7 @@ class _Finder:
     def find_spec(name: str, path: Any, target: object = None) -> Any:
         if (spec := _search(name, path)) is None:
             return None
-        is_users = os.path.isabs(origin := str(_origin(spec))) and not origin.startswith(_INSTALLED)
+        is_users = is_users_file(origin := _origin(spec))
         if is_users and path is None:
             _origins[name] = origin
         if is_users and type(spec.loader) is SourceFileLoader:
@@ -83,6 +87,8 @@ class _Finder:
 
 
 def _check_origin(name: str) -> None:
+    if _task.is_heir and name in _inherited:
+        return
     if name in _origins and name not in _task.checked and name in sys.modules:
         _task.checked.add(name)
         if (spec := _search(name, None)) and _origin(spec) != _origins[name]:
@@ -106,21 +112,68 @@ def _checking(real_import: Callable[..., Any]) -> Callable[..., Any]:
     return checked_import
 
 
+def _users_modules() -> dict[str, str]:
+    """The files of those that can be imported a second time, by their names."""
+    files = {name: globals_of(name).get("__file__") for name in list(sys.modules)}
+    files = {name: file for name, file in files.items() if is_users_file(file)}
+    fixed = {
+        name.partition(".")[0] for name, file in files.items() if not str(file).endswith(".py")
+    }
+    fixed |= {"tenshm", "__main__", "__mp_main__"}
+    return {name: str(file) for name, file in files.items() if name.partition(".")[0] not in fixed}
+
+
+def _owners_start() -> float:
+    with open(f"/proc/{os.getppid()}/stat") as status:
+        ticks = int(status.read().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
 def install() -> None:
+    """Call this in the template."""
+    started = _owners_start()
+    for name, file in _users_modules().items():
+        # A file that changed while the owner ran may have done so after it was imported.
+        is_known = os.path.exists(file) and os.path.getmtime(file) < started
+        _stamps[file] = _stamp(file) if is_known else "unknown"
+        _inherited.update((name, file))
+        if "." not in name:
+            _origins[name] = file
     sys.meta_path.insert(0, _Finder)
     builtins.__import__ = _checking(builtins.__import__)
     importlib.import_module = _checking(importlib.import_module)
 
 
-def begin(path: list[str], after_import: Callable[[], None]) -> None:
-    """Make this thread import from `path`. Raises Stale if the process cannot run such a task."""
-    _task.path, _task.checked, _task.after_import, _task.depth = path, set(), after_import, 0
-    importlib.invalidate_caches()
+def _check_all() -> None:
     for file, stamp in _stamps.copy().items():
-        if _stamp(file) != stamp:
+        if not (_task.is_heir and file in _inherited) and _stamp(file) != stamp:
             raise Stale(file)
     for name in _origins.copy():
         _check_origin(name)
+
+
+def begin(path: list[str], after_import: Callable[[], None], is_heir: bool) -> None:
+    """Make this thread import from `path`. Raises Stale if the process cannot run such a task.
+
+    An heir is a task of the process that this one is a copy of. It needs the inherited modules.
+    """
+    global _has_run, _has_forgotten
+    _task.path, _task.checked, _task.after_import, _task.depth = path, set(), after_import, 0
+    _task.is_heir = is_heir
+    importlib.invalidate_caches()
+    if is_heir and _has_forgotten:
+        raise Stale
+    is_first, _has_run = not _has_run, True
+    try:
+        _check_all()
+    except Stale:
+        if not is_first:
+            raise
+        _has_forgotten = not is_heir
+        for name in _users_modules() if _has_forgotten else ():
+            del sys.modules[name]
+        _stamps.clear()
+        _origins.clear()
 
 
 def end() -> None:

@@ -1,172 +1,262 @@
-"""A worker process of a threaded pool, which runs several tasks at once on threads."""
+"""A worker that runs several tasks at once, each on a thread.
+
+Its main thread takes tasks while there is room, and looks for those that were cancelled. It
+*retires* when it cannot go on: it takes no more, is replaced at once, and ends with its last task.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import importlib
 import os
 import queue
 import sys
 import threading
-from typing import Any, NoReturn
+import time
+import warnings
+from typing import Any
 
 from .. import _compat, _core
-from .._channels.channel import Queue, leave_all
-from .._channels.pickling import unpack
-from . import stale_modules
-from .replies import describe_error, pack_reply
-from .scheduler import Order, Report, Settings, Task
-from .worker import flush, line_buffer, run_form
+from .._channels.dict import Dict
+from .._code.receive import Versions
+from .._core import swap_state
+from . import launch, protocol, stale_modules
+from .protocol import ALONE, CANCELLED, WAITING, Task
+from .stale_modules import Stale
+from .worker import Link, Origin, Worker, call, count_retired
+
+_TICK = 0.05  # seconds between looks at the running tasks
+_GRACE = 2.0  # seconds for a cancelled task to end, after which it is stuck
+_TURN = 0.001  # seconds for which a busy worker lets the others take tasks first
+_MAX_CUDA_QUEUES = 32
 
 
 class Cancelled(BaseException):
-    """Raised in a task that was cancelled, or whose submitter has died."""
+    """Raised in a task that was cancelled, or whose submitter has gone."""
 
 
-def _raise_in(thread: threading.Thread, error: type[BaseException] | None) -> None:
+def _raise_in(thread: int, error: type[BaseException] | None) -> None:
     """It takes effect when the thread next runs Python. None takes it back."""
     pending = ctypes.py_object(error) if error else None
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), pending)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pending)
 
 
-class _Slot(threading.Thread):
-    """Lasts for many tasks, since libraries keep GPU memory for each thread that they have seen."""
+@dataclasses.dataclass(eq=False)
+class _Trial:
+    """A task that this worker has claimed."""
 
-    def __init__(self, process: _Process) -> None:
-        super().__init__(name="tenshm-trial", daemon=True)
-        self._process = process
-        self._torch: Any = None  # tenshm.torch._trial, once this task has torch
-        self.start()
+    link: Link
+    task: Task
+    versions: Versions = dataclasses.field(default_factory=dict)
+    thread: int | None = None  # while it may be interrupted
+    has_begun: bool = False
+    cancelled_at: float | None = None
+    torch: Any = None  # tenshm.torch._trial, once the task has torch
 
-    def _notice_torch(self) -> None:
+    def is_stuck(self) -> bool:
+        return self.cancelled_at is not None and time.monotonic() > self.cancelled_at + _GRACE
+
+    def notice_torch(self) -> None:
         torch = sys.modules.get("torch")
-        if self._torch is None and torch and not _compat.is_importing(torch):
-            self._torch = False
-            trial = importlib.import_module("tenshm.torch._trial")
-            trial.begin()
-            self._torch = trial
+        if self.torch is None and torch and not _compat.is_importing(torch):
+            self.torch = False
+            support = importlib.import_module("tenshm.torch._trial")
+            support.begin()
+            self.torch = support
 
-    def _compute(self, task: Task) -> Any:
-        stale_modules.begin(task.path, self._notice_torch)
-        function, arguments = unpack(task.packed)
-        self._notice_torch()
-        return pack_reply(run_form(function, task.form, arguments), task.carrier)
 
-    def _attempt(self, task: Task) -> tuple[Report, Any]:
+class ThreadWorker(Worker):
+    def __init__(self, board: Dict, origin: Origin) -> None:
+        super().__init__(board, origin)
+        self._threads = self.settings.threads or 1
+        self._guests: dict[str, Link] = {}
+        self._trials: set[_Trial] = set()
+        self._inbox: queue.SimpleQueue[_Trial] = queue.SimpleQueue()
+        self._finishes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # for interrupting
+        self._loading = threading.Lock()
+        self._started_threads = self._started_tasks = 0
+        self._is_retiring = False
+        # Streams that share one of the driver's queues wait for each other. Each takes 10 MiB.
+        queues = min(max(8, self._threads + 2), _MAX_CUDA_QUEUES)
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(queues))
+        stale_modules.install()
+
+    # The main thread
+
+    def work(self) -> None:
+        if torch := sys.modules.get("torch"):
+            # After a fork PyTorch renews its thread pool on first use, which is not thread-safe.
+            torch.set_num_threads(torch.get_num_threads())
+        while not self._is_retiring:
+            if self._wait_for(self._has_room) and (task := self._take()):
+                self._admit(task)
+                del task
+        reported = None
+        while count := sum(not trial.is_stuck() for trial in self._trials.copy()):
+            if count != reported:
+                count_retired(self.board, self.rank, self.pid, count)
+            if reported is None:
+                self.owner.replies.put((0, protocol.RETIRING, self.pid))
+            reported = count
+            self._pause()
+
+    def _pause(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._finishes.get(timeout=_TICK)
+        self._look_for_cancelled()
+
+    def _wait_for(self, condition: Any) -> bool:
+        while not (self._is_retiring or condition()):
+            self._pause()
+        return not self._is_retiring
+
+    def _has_room(self) -> bool:
+        trials = self._trials.copy()
+        count = len(trials) + sum(self.board.get((protocol.RETIRED, self.rank), {}).values())
+        return count < self._threads and not any(trial.task[2] & ALONE for trial in trials)
+
+    def _take(self) -> Task | None:
+        self._look_for_cancelled()
+        while not self._finishes.empty():
+            self._finishes.get()
+        if self._trials and self.settings.processes > 1:
+            time.sleep(_TURN)
         try:
-            try:
-                self._process.arm(task.id, self)
-                return Report.VALUE, self._compute(task)
-            finally:
-                self._process.disarm(task.id)
-        except Cancelled:
-            self._process.disarm(task.id)  # it may have come in the middle of the first
-            return Report.CANCELLED, None
-        except stale_modules.Stale:
-            return Report.STALE, None
-        except BaseException as error:
-            return Report.ERROR, describe_error(error, task.carrier)
+            task: Task = self.tasks.get(timeout=_TICK if self._trials or self._guests else None)
+        except queue.Empty:
+            return None
+        except EOFError:
+            self._is_retiring = True
+            return None
+        return task
 
-    def _run(self, task: Task) -> None:
-        self._torch = None
-        kind, contents = self._attempt(task)
-        stale_modules.end()
-        if self._torch and not self._torch.end():
-            # Every task now sees the same error, whoever caused it.
-            error = contents if kind == Report.ERROR else None
-            self._process.report(Report.POISONED, task.id, error)
-            flush()
-            os._exit(1)
-        if self._process.finish(task.id) and self._torch:
-            self._torch.rest()
-        self._process.report(kind, task.id, contents)
+    def _link_for(self, source: str | None) -> Link | None:
+        if source is not None and source not in self._guests:
+            with contextlib.suppress(FileNotFoundError):  # it has left
+                self._guests[source] = Link(source, {"__name__": "__main__"}, None)
+        return self.owner if source is None else self._guests.get(source)
 
-    def run(self) -> None:
+    def _admit(self, task: Task) -> None:
+        may_run = self._wait_for(lambda: not (task[2] & ALONE and self._trials))
+        link = self._link_for(task[0])
+        if link and not may_run:
+            self._put_back(link, task)
+        elif link and link.claim(task[1], self.pid):
+            self._trials.add(trial := _Trial(link, task))
+            self._started_tasks += 1
+            self._is_retiring |= self._started_tasks == self.settings.max_tasks
+            if len(self._trials) > self._started_threads:
+                # A thread lasts, since libraries keep GPU memory for each that they have seen.
+                self._started_threads += 1
+                threading.Thread(target=self._serve, name="tenshm-trial", daemon=True).start()
+            self._inbox.put(trial)
+        self.tasks.task_done()
+
+    def _put_back(self, link: Link, task: Task) -> None:
+        try:
+            self.tasks.put(task)
+        except BrokenPipeError:
+            link.replies.put((task[1], protocol.LOST, "the pool has been closed"))
+
+    def _look_for_cancelled(self) -> None:
+        for source, link in list(self._guests.items()):
+            if not _core.has_consumer(link.replies):
+                del self._guests[source]
+                link.replies.close()
+        for trial in self._trials.copy():
+            state = swap_state(trial.link.states, trial.task[1], WAITING, WAITING)
+            is_unwanted = state == self.pid | CANCELLED or trial.link.replies.closed
+            if is_unwanted and trial.cancelled_at is None:
+                with self._lock:
+                    trial.cancelled_at = time.monotonic()
+                    if trial.thread:
+                        _raise_in(trial.thread, Cancelled)
+            self._is_retiring |= trial.is_stuck()
+
+    # The other threads
+
+    def _serve(self) -> None:
         try:
             while True:
-                self._run(self._process.tasks.get())
+                self._run_trial(self._inbox.get())
         except BaseException:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
 
+    def _run_trial(self, trial: _Trial) -> None:
+        value, error = self._attempt(trial)
+        trial.versions = {}
+        stale_modules.end()
+        has_gpu = not trial.torch or trial.torch.end()
+        if trial.torch and has_gpu and len(self._trials) == 1:
+            trial.torch.rest()
+        # Without the GPU every task sees the same error, so only a last attempt reports it.
+        if has_gpu or (error and not trial.task[2] & protocol.RETRIABLE):
+            with contextlib.suppress(BrokenPipeError, ValueError):  # its submitter has gone
+                self._report(trial, value, error)
+        if not has_gpu:
+            launch.flush()
+            os._exit(protocol.LOST_CUDA_STATUS)
+        del value, error
+        self._trials.discard(trial)
+        self._finishes.put(None)
 
-class _Process:
-    def __init__(self, reports: Queue) -> None:
-        self.tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
-        self._reports = reports
-        self._lock = threading.Lock()
-        self._unfinished: set[int] = set()
-        self._cancelled: set[int] = set()
-        self._running: dict[int, _Slot] = {}
-        self._slots = 0
+    def _attempt(self, trial: _Trial) -> tuple[Any, BaseException | None]:
+        try:
+            try:
+                with self._lock:
+                    if trial.cancelled_at:
+                        raise Cancelled
+                    trial.thread = threading.get_ident()
+                return self._compute(trial), None
+            finally:
+                self._disarm(trial)
+        except BaseException as error:
+            self._disarm(trial)  # Cancelled may have come in the middle of the first
+            return None, error
 
-    def report(self, kind: Report, task: int = 0, contents: Any = None) -> None:
-        self._reports.put((kind.value, task, contents))
-
-    def add(self, task: Task) -> None:
-        self._unfinished.add(task.id)
-        if len(self._unfinished) > self._slots:
-            self._slots += 1
-            _Slot(self)
-        self.tasks.put(task)
-
-    def arm(self, task: int, slot: _Slot) -> None:
+    def _disarm(self, trial: _Trial) -> None:
         with self._lock:
-            if task in self._cancelled:
-                raise Cancelled
-            self._running[task] = slot
+            trial.thread = None
+            _raise_in(threading.get_ident(), None)
 
-    def disarm(self, task: int) -> None:
-        with self._lock:
-            self._running.pop(task, None)
-            _raise_in(threading.current_thread(), None)
+    def _compute(self, trial: _Trial) -> Any:
+        link, (_, _, form, key, arguments) = trial.link, trial.task
+        is_heir = link is self.owner and self.origin.baseline is not None
+        with self._loading:
+            stale_modules.begin(link.addresses.path, trial.notice_torch, is_heir)
+            loaded = link.load(form, key, arguments, functools.partial(self._check_globals, trial))
+        trial.notice_torch()
+        trial.has_begun = True
+        return call(*loaded, form)
 
-    def cancel(self, task: int) -> None:
-        with self._lock:
-            if task in self._unfinished:
-                self._cancelled.add(task)
-            if slot := self._running.pop(task, None):
-                _raise_in(slot, Cancelled)
+    def _check_globals(self, trial: _Trial, versions: Versions) -> None:
+        """Tasks of one process share their globals, so those must be the same for all of them."""
+        others = [other.versions for other in self._trials.copy() if other.link is trial.link]
+        for name, key in versions.items():
+            if any(other.get(name, key) != key for other in others):
+                if self.board.add("conflicts") == 1:
+                    problem = f"the global {name!r} has changed while tasks that use it are running"
+                    remedy = "so new tasks get a process of their own; pass it as an argument"
+                    warnings.warn(f"{problem}, {remedy}", RuntimeWarning, stacklevel=1)
+                raise Stale(name)
+        trial.versions = versions
 
-    def finish(self, task: int) -> bool:
-        """Whether that was the last."""
-        with self._lock:
-            self._unfinished.discard(task)
-            self._cancelled.discard(task)
-            return not self._unfinished
-
-
-def _initialize(settings: Settings) -> None:
-    os.environ.update(TENSHM_RANK=str(settings.rank), TENSHM_WORKERS=str(settings.processes))
-    line_buffer()
-    stale_modules.install()
-    for module in settings.preload:
-        importlib.import_module(module)
-    if settings.initializer:
-        function, args = unpack(settings.initializer)
-        function(*args)
-
-
-def _serve(orders: Queue) -> None:
-    settings = Settings(*orders.get())
-    process = _Process(Queue.open(settings.reports))
-    try:
-        _initialize(settings)
-    except BaseException as error:
-        return process.report(Report.BROKEN, 0, describe_error(error, settings.reports))
-    process.report(Report.READY)
-    for kind, contents in orders:
-        if kind == Order.RUN:
-            process.add(Task(*contents))
-        else:
-            process.cancel(contents)
-
-
-def main(orders: str) -> NoReturn:
-    _core.Workers.supervise()
-    with contextlib.suppress(EOFError, OSError):
-        _serve(Queue.open(orders))
-    leave_all()
-    flush()
-    os._exit(0)
+    def _report(self, trial: _Trial, value: Any, error: BaseException | None) -> None:
+        link, number = trial.link, trial.task[1]
+        if isinstance(error, Stale):
+            self._is_retiring = True
+            if not trial.has_begun and swap_state(link.states, number, self.pid, 0) == self.pid:
+                return self._put_back(link, trial.task)
+            reason = f"this task imported {error}, of which its process had another version"
+            return link.replies.put((number, protocol.LOST, reason))
+        try:
+            if error is None:
+                return link.reply(number, value)
+        except Exception as problem:
+            error = problem
+        link.replies.put((number, protocol.ERROR, self.describe(link, error)))

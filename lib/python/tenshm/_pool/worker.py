@@ -1,4 +1,4 @@
-"""A process pool's fork server, which imports what the workers share, and the workers' loop."""
+"""The template, the witness, and a worker that runs one task at a time."""
 
 from __future__ import annotations
 
@@ -9,23 +9,119 @@ import importlib
 import io
 import itertools
 import multiprocessing
+import multiprocessing.pool
 import os
 import random
-import signal
 import sys
+import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import numpy.random
 
-from .. import _core
+from .. import _compat, _core, _exceptions
 from .._channels.channel import Queue, Ring, leave_all
 from .._channels.dict import Dict
-from .._channels.pickling import unpack
-from . import protocol, receive_code
-from .protocol import CALL, CANCELLABLE, CANCELLED, MAP, NOT_RUNNING, PACKED, STARMAP, VALUE
-from .replies import describe_error, pack_reply
+from .._code import names
+from .._code.picklers import pack_result
+from .._code.receive import CodeReceiver, Versions
+from .._code.send import Baseline, digest_at
+from .._core import swap_state
+from .._data.dataset import Dataset
+from . import launch, protocol
+from .protocol import CANCELLABLE, CANCELLED, FINISHED, MAP, PACKED, STARMAP, VALUE, WAITING
+
+SPAWNING = "spawning"  # the board's key for what a spawned template needs of its owner
+_MAX_FAILED_STARTS = 3
+_CACHED_FUNCTIONS = 64
+_SLOW_ANSWER = 0.005  # seconds
+_CUDA_HINT = (
+    "This worker was forked after its parent had started CUDA, so it cannot use CUDA itself. "
+    'Call a shared model, or make the pool with start="spawn".'
+)
+
+
+class Origin(NamedTuple):
+    """What a template has from its owner, other than the board."""
+
+    processes: list[Any]  # multiprocessing's object for each rank
+    initialize: Callable[[], object] | int | None  # or the key of its blob
+    baseline: Baseline | None = None
+    questions: Queue | None = None
+
+
+def make_processes(count: int, method: str | None) -> list[Any]:
+    context: Any = multiprocessing.get_context(method) if method else multiprocessing
+    processes = [context.Process() for _ in range(count)]
+    for process in processes:
+        process.name = process.name.replace("Process", "PoolWorker")
+    return processes
+
+
+def count_retired(board: Dict, rank: int, pid: int, tasks: int) -> None:
+    """Record how many tasks a worker that has been replaced is still running."""
+
+    def record(counts: dict[int, int]) -> dict[int, int]:
+        return {key: count for key, count in (counts | {pid: tasks}).items() if count}
+
+    board.apply((protocol.RETIRED, rank), record, {})
+
+
+class Link:
+    """A worker's side of one submitter."""
+
+    def __init__(self, blobs: str, namespace: dict[str, Any], baseline: Baseline | None) -> None:
+        self.blobs = Dict.open(blobs)
+        self.addresses: protocol.Addresses = self.blobs[protocol.ADDRESSES]
+        self.replies = Ring.open(self.addresses.replies)
+        self.states = memoryview(Dataset.open(self.addresses.states)["data"])
+        self.code = CodeReceiver(self.blobs, namespace, self._ask, baseline and baseline.classes)
+        self.pack = functools.partial(pack_result, carrier=self.replies.name)
+        self._functions: dict[int, tuple[Versions, Callable[..., Any]]] = {}
+
+    def _ask(self, subject: str | int, address: str) -> None:
+        self.replies.put((0, protocol.WANTED, (subject, address)))
+
+    def claim(self, task: int, pid: int) -> bool:
+        state = swap_state(self.states, task, WAITING, pid)
+        if state == CANCELLED:
+            self.replies.put((task, VALUE, None))  # so that its submitter can forget it
+        return state == WAITING
+
+    def load(
+        self, form: int, key: int, arguments: Any, admit: Callable[[Versions], None] | None = None
+    ) -> tuple[Callable[..., Any], Any]:
+        """Give a task's function and arguments. admit() may refuse the globals that they need."""
+        known = self._functions.get(key)
+        message: Any = known or self.blobs[key]
+        versions = arguments[0] | message[0] if form & PACKED else message[0]
+        if admit:
+            admit(versions)
+        if versions:
+            self.code.update(versions)
+        # One that has state is loaded for each task, as multiprocessing does, and is not kept.
+        function = known[1] if known else self.code.load(message[1])
+        if not known and form & protocol.STATELESS:
+            if len(self._functions) == _CACHED_FUNCTIONS:
+                del self._functions[next(iter(self._functions))]
+            self._functions[key] = message[0], function
+        return function, self.code.load(arguments[1]) if form & PACKED else arguments
+
+    def reply(self, task: int, value: Any) -> None:
+        if self.replies._put_plain((task, VALUE, value)) is None:
+            try:
+                packed = self.pack(value)
+            except Exception as error:
+                raise multiprocessing.pool.MaybeEncodingError(error, value) from None  # type: ignore[attr-defined]
+            self.replies.put((task, protocol.PACKED_VALUE, packed))
+
+
+def call(function: Callable[..., Any], arguments: Any, form: int) -> Any:
+    if form & MAP:
+        return [function(item) for item in arguments]
+    if form & STARMAP:
+        return [function(*item) for item in arguments]
+    return function(*arguments[0], **arguments[1])
 
 
 class _TorchSeeder:
@@ -37,139 +133,155 @@ class _TorchSeeder:
     def find_spec(self, name: str, path: object, target: object = None) -> Any:
         if name != "torch":
             return None
-        found = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, found), None)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, None) for finder in later)), None)
         if spec and spec.origin and spec.origin.endswith(".py"):
             run = spec.loader.exec_module
             spec.loader.exec_module = lambda torch: (run(torch), torch.manual_seed(self._seed))
         return spec
 
 
-def _seed(entropy: int, rank: int, generation: int) -> None:
-    sequence = np.random.SeedSequence(entropy, spawn_key=(rank, generation))
-    for_python, for_numpy, for_torch = sequence.generate_state(12).reshape(3, 4)
-    random.seed(for_python.tobytes())
-    np.random.seed(for_numpy)
-    torch_seed = int(for_torch.view(np.uint64)[0])
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(torch_seed)
-    else:
-        sys.meta_path.insert(0, _TorchSeeder(torch_seed))
+class Worker:
+    """It is made once, in the template, so that the workers share its memory."""
 
+    def __init__(self, board: Dict, origin: Origin) -> None:
+        self.board, self.origin = board, origin
+        self.settings: protocol.Settings = board[protocol.SETTINGS]
+        self.tasks = Queue.open(self.settings.tasks)
+        self.owner = Link(self.settings.owner.blobs, names.main(), origin.baseline)
+        self.rank = self.pid = 0
 
-def run_form(function: Callable[..., Any], form: int, arguments: Any) -> Any:
-    if form == CALL:
-        return function(*arguments[0], **arguments[1])
-    if form == MAP:
-        return [function(item) for item in arguments]
-    return [function(*item) for item in arguments]
+    def describe(self, link: Link, error: BaseException) -> _exceptions.Description:
+        if self.origin.baseline and self.origin.baseline.has_cuda:
+            with contextlib.suppress(Exception):
+                if "cuda" in (text := str(error)).lower() and type(error) is RuntimeError:
+                    error.args = (f"{text}\n{_CUDA_HINT}",)
+                elif "cuda" in text.lower():
+                    error.add_note(_CUDA_HINT)
+        return _exceptions.describe(error, link.pack)
 
+    def _seed(self) -> None:
+        if (seed := self.settings.seed) is None:
+            words: Any = np.frombuffer(os.urandom(48), np.uint32)
+        else:
+            generation = self.board.add(("workers", self.rank))
+            words = np.random.SeedSequence(seed, spawn_key=(self.rank, generation)).generate_state(
+                12
+            )
+            random.seed(words[:4].tobytes())  # otherwise the fork has done so
+        if "numpy.random" in sys.modules:
+            np.random.seed(words[4:8])
+        torch_seed = int.from_bytes(words[8:10].tobytes(), sys.byteorder)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(torch_seed)
+        elif seed is not None:
+            sys.meta_path.insert(0, _TorchSeeder(torch_seed))
 
-def line_buffer() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # a worker may be killed at any time
-
-
-class _Worker:
-    def __init__(self, shared_dict: Dict, settings: protocol.Settings) -> None:
-        self._shared_dict = shared_dict
-        self._settings = settings
-        self._tasks = Queue.open(settings.tasks)
-        self._replies = Ring.open(settings.replies)
-        self._function = functools.lru_cache(maxsize=16)(receive_code.load_blob)
-        receive_code.connect(shared_dict, self._replies)
-
-    def _report(self, task: int, kind: int, error: BaseException) -> None:
-        self._replies.put((task, kind, describe_error(error, self._replies.name)))
-
-    def initialize(self, rank: int) -> bool:
-        os.environ.update(TENSHM_RANK=str(rank), TENSHM_WORKERS=str(self._settings.workers))
-        multiprocessing.current_process().name = f"PoolWorker-{rank}"
-        _seed(self._settings.entropy, rank, self._shared_dict.add(("workers", rank)))
-        if self._settings.initializer is None:
+    def _initialize(self) -> bool:
+        os.environ.update(TENSHM_RANK=str(self.rank), TENSHM_WORKERS=str(self.settings.processes))
+        self._seed()
+        if (initialize := self.origin.initialize) is None:
             return True
         try:
-            if self._shared_dict.add(("unfinished starts", rank)) > protocol.MAX_DEATHS:
-                raise ChildProcessError(f"{protocol.MAX_DEATHS} workers died in the initializer")
-            function, args = receive_code.load_blob(self._settings.initializer)
-            function(*args)
+            if self.board.add(("unfinished starts", self.rank)) > _MAX_FAILED_STARTS:
+                raise ChildProcessError(f"{_MAX_FAILED_STARTS} workers died in the initializer")
+            if isinstance(initialize, int):
+                initialize = self.owner.code.unpack(self.owner.blobs[initialize])
+            self._initializer = initialize  # its arguments last, as under multiprocessing
+            initialize()
         except BaseException as error:
-            self._report(0, protocol.BROKEN, error)
+            self.owner.replies.put((0, protocol.BROKEN, self.describe(self.owner, error)))
             return False
-        self._shared_dict["unfinished starts", rank] = 0
+        self.board["unfinished starts", self.rank] = 0
         return True
 
-    def _mark(self, task: int, state: int) -> bool:
-        """Record a task's state, unless it has been cancelled."""
-        while True:
-            old, version = self._shared_dict._read(task, NOT_RUNNING)
-            if old == CANCELLED or self._shared_dict._swap(task, state, version):
-                return bool(old != CANCELLED)
-
-    def _compute(self, key: str, form: int, arguments: Any) -> Any:
-        function: Callable[..., Any] = self._function(key)
-        if form & PACKED:
-            arguments = unpack(arguments)
-        return run_form(function, form & (MAP | STARMAP), arguments)
-
-    def _compute_cancellable(self, task: int, key: str, form: int, arguments: Any) -> Any:
-        try:
-            return self._compute(key, form, arguments)
-        finally:
-            while not self._mark(task, NOT_RUNNING):
-                signal.pause()  # this worker is about to be killed, so it takes no more
-
-    def _run(self, task: int, key: str, form: int, arguments: Any) -> None:
-        try:
-            if not form & CANCELLABLE:
-                value = self._compute(key, form, arguments)
-            elif self._mark(task, os.getpid()):
-                value = self._compute_cancellable(task, key, form, arguments)
-            else:
-                return self._replies.put((task, protocol.SKIPPED, None))
-            if self._replies._put_plain((task, VALUE, value)) is None:
-                self._replies.put(
-                    (task, protocol.PACKED_VALUE, pack_reply(value, self._replies.name))
-                )
-        except BaseException as error:
-            self._report(task, protocol.ERROR, error)
+    def run(self, rank: int) -> None:
+        self.rank, self.pid = rank, os.getpid()
+        with contextlib.suppress(EOFError, BrokenPipeError, _core.PeerDied):
+            if self._initialize():
+                self.work()
 
     def work(self) -> None:
-        tasks, run, limit = self._tasks, self._run, self._settings.max_tasks
+        limit, get, run = self.settings.max_tasks, self.tasks.get, self._run
         for _ in range(limit) if limit else itertools.repeat(0):
-            run(*tasks.get())
-            tasks.task_done()
+            while not run(*get()):
+                pass
+
+    def _run(self, source: None, task: int, form: int, key: int, arguments: Any) -> bool:
+        """Give False if the task was not there to claim."""
+        link, pid = self.owner, self.pid
+        is_claimed = link.claim(task, pid)
+        self.tasks.task_done()
+        if not is_claimed:
+            return False
+        try:
+            try:
+                value = call(*link.load(form, key, arguments), form)
+            finally:
+                if form & CANCELLABLE:
+                    state = swap_state(link.states, task, pid, pid | FINISHED)
+                    if state == pid | CANCELLED:
+                        os._exit(1)  # its signal is on the way, and must not hit the next task
+            link.reply(task, value)
+        except BaseException as error:
+            link.replies.put((task, protocol.ERROR, self.describe(link, error)))
+        return True
 
 
-def _prepare(settings: protocol.Settings) -> None:
-    sys.argv[:] = settings.argv
-    vars(sys.modules["__main__"])["__package__"] = settings.package
-    multiprocessing.current_process().authkey = settings.authkey
-    line_buffer()
-    for module in settings.preload:
+def _answer_questions(questions: Queue, blobs: Dict, has_cuda: bool) -> None:
+    """The witness runs no task, so its globals stay as the owner's were at the fork."""
+    for key, places in questions:
+        start, digests = time.thread_time(), []
+        for place in places:
+            try:
+                digests.append(digest_at(place, has_cuda))
+            except Exception:
+                digests.append(None)
+        blobs[key] = digests
+        if time.thread_time() - start > _SLOW_ANSWER:
+            return  # reading has copied many pages, which its replacement shares again
+
+
+def run_template(board_name: str, origin: Origin) -> NoReturn:
+    board = Dict.open(board_name)
+    settings: protocol.Settings = board[protocol.SETTINGS]
+    kind = Worker
+    if settings.threads:
+        kind = importlib.import_module(f"{__package__}.thread_worker").ThreadWorker
+    worker = kind(board, origin)
+    for module in (settings.preload or []) + ["numpy.random"] * (settings.seed is not None):
         importlib.import_module(module)
-
-
-def flush() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
-def main(dict_name: str) -> NoReturn:
-    gc.disable()  # what it freed would leave holes, which each worker would fill in its own copy
-    shared_dict = Dict.open(dict_name)
-    settings = shared_dict[protocol.SETTINGS]
-    _prepare(settings)
-    worker = _Worker(shared_dict, settings)
-    flush()
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
+        sys.stdout.reconfigure(line_buffering=True)  # a worker may be killed at any time
+    sentinel = os.eventfd(0)  # the parent of multiprocessing's process, which outlives it
+    _compat.forget_exit_functions()
+    run_process = _compat.run_process
+    launch.flush()
     gc.freeze()
 
-    rank = _core.Workers.supervise()
-    gc.enable()
-    with contextlib.suppress(EOFError, BrokenPipeError, _core.PeerDied):
-        if worker.initialize(rank):
-            worker.work()
-    leave_all()
-    flush()
-    os._exit(0)
+    rank, status = _core.Workers.supervise(), 1
+    try:
+        _compat.share_resource_tracker(False)
+        if origin.baseline and origin.questions and (rank := rank - 1) < 0:
+            _answer_questions(origin.questions, worker.owner.blobs, origin.baseline.has_cuda)
+            status = 0
+        else:
+            gc.enable()
+            names.main().setdefault("__getattr__", worker.owner.code.fetch)
+            process = origin.processes[rank]
+            process.run = functools.partial(worker.run, rank)
+            status = run_process(process, sentinel)
+        leave_all()
+        launch.flush()
+    finally:
+        os._exit(status)
+
+
+def main(board_name: str) -> NoReturn:
+    """Where a spawned template starts."""
+    gc.disable()  # what it freed would leave holes, which each worker would fill in its own copy
+    with Dict.open(board_name) as board:
+        initializer, sys.argv[:], names.main()["__package__"], authkey = board[SPAWNING]
+        count = board[protocol.SETTINGS].processes
+    multiprocessing.current_process().authkey = authkey
+    run_template(board_name, Origin(make_processes(count, None), initializer))

@@ -9,12 +9,16 @@ import os
 import pickle
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .. import _compat, _core
 from .._data.arrays import is_instance
+from .layouts import span_of
+
+if TYPE_CHECKING:
+    from .picklers import Contents
 
 
 class _File(NamedTuple):
@@ -100,16 +104,14 @@ def _map_file(descriptor: Any, low: int, high: int, writable: bool, kind: Any, *
     return np.ndarray.__new__(kind, shape, dtype, memory, position - low, strides)
 
 
-def reduce_file_view(value: Any) -> Any:
+def reduce_file_view(value: Any, contents: Contents) -> Any:
     """An array that lies_in_a_file(), as a reference to the same memory. Else None."""
     if not (isinstance(value, np.ndarray) and (file := _file_of(value))):
         return None
     position, writable = value.ctypes.data - file.address_of_start, value.flags.writeable
-    reaches = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
-    low = position + sum(reach for reach in reaches if reach < 0)
-    high = position + sum(reach for reach in reaches if reach > 0) + value.itemsize
+    low, high = span_of(position, value.shape, value.strides, value.itemsize)
     form = position, value.shape, value.dtype, value.strides
-    descriptor = _compat.DupFd(_descriptor_of(file, writable))
+    descriptor = contents.DupFd(contents.duplicate_for_child(_descriptor_of(file, writable)))
     return _map_file, (descriptor, low, high, writable, type(value), *form)
 
 

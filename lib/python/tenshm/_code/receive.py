@@ -1,0 +1,152 @@
+"""The other half of send.py, which binds the globals that a message needs and then loads it."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import itertools
+import os
+import pickle
+import secrets
+import socket
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from functools import reduce
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from .._channels.dict import Dict
+from .._channels.pickling import Packed
+from . import names
+
+# For each global that is needed, the key of its blob. INHERITED is its value at the fork.
+Versions = dict[str, int]
+Message = tuple[Versions, Packed]
+INHERITED = 0
+
+_MISSING = object()
+_loading = threading.local()  # its `receiver` is the one that this thread last loaded for
+sent_classes: weakref.WeakSet[type] = weakref.WeakSet()  # in the sender's process
+
+
+class CodeReceiver:
+    """Loads the messages of one CodeSender, whose globals it keeps in `namespace`.
+
+    `ask` must get its arguments to the sender's answer(). `classes` are those of the sender's
+    Baseline, if this process was forked from the sender.
+    """
+
+    def __init__(
+        self,
+        blobs: Dict,
+        namespace: dict[str, Any],
+        ask: Callable[[str | int, str], object],
+        classes: Mapping[int, type] | None = None,
+    ) -> None:
+        self._blobs, self.namespace, self._ask, self.classes = blobs, namespace, ask, classes or {}
+        self._inherited = namespace.copy()  # which also keeps them from being finalized here
+        self._bound = namespace.copy()
+        self._versions: Versions = {}
+        self._never_finalized: list[Any] = []
+
+    def update(self, versions: Versions) -> None:
+        """Bind these versions, but leave alone the globals that this process has assigned."""
+        if versions.items() <= self._versions.items():
+            return
+        # A blob refers only to the blobs before it.
+        changes = sorted((key, name) for name, key in versions.items() - self._versions.items())
+        for key, group in itertools.groupby(changes, lambda change: change[0]):
+            values = self._inherited
+            if key != INHERITED:
+                values, finalizable = self.load(self._blobs[key])
+                self._never_finalized += finalizable
+            for _, name in group:
+                old = self._bound.get(name, _MISSING)
+                if name in values and self.namespace.get(name, old) is old:
+                    self.namespace[name] = self._bound[name] = values[name]
+                self._versions[name] = key
+
+    def load(self, packed: Packed) -> Any:
+        _loading.receiver = self
+        kind = _Unpickler if self.namespace is names.main() else _GuestUnpickler
+        return kind(io.BytesIO(packed[1]), buffers=packed[2:]).load()
+
+    def unpack(self, message: Message) -> Any:
+        self.update(message[0])
+        return self.load(message[1])
+
+    def fetch(self, name: str) -> Any:
+        """Get what a pickle names, such as the class of an object that came through a Queue."""
+        if not name.startswith("__"):
+            self._ask(name, key := secrets.token_hex(8))
+            self._blobs.wait(key)
+            self.update({**self._blobs.pop(key), **self._versions})
+        if name not in self.namespace:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self.namespace[name]
+
+    def fetch_descriptor(self, number: int) -> int:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox,
+        ):
+            inbox.bind(address := os.path.join(folder, "inbox"))
+            self._ask(number, address)
+            self._blobs.wait(address)
+            if problem := self._blobs.pop(address):
+                raise OSError(f"the caller could not pass on a file descriptor: {problem}")
+            (descriptor,) = socket.recv_fds(inbox, 1, 1)[1]
+        os.set_inheritable(descriptor, False)
+        return descriptor
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, place: tuple[str, str, str]) -> Any:
+        module, name, kind = place
+        value = getattr(importlib.import_module(module), name, None)
+        if type(value).__name__ != kind:
+            raise pickle.UnpicklingError(
+                f"a global is the {kind} {module}.{name}, but importing {module} does not make "
+                "that; pass it as an argument, or set it in an initializer"
+            )
+        return value
+
+
+class _GuestUnpickler(_Unpickler):
+    """For a sender whose __main__ is not this process's."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module != "__main__":
+            return super().find_class(module, name)
+        first, *path = name.split(".")
+        return reduce(getattr, path, _loading.receiver.namespace[first])
+
+
+# Pickles call the rest.
+
+
+class RemoteDescriptor(NamedTuple):
+    """A file descriptor of the sender's."""
+
+    number: int
+
+    def detach(self) -> int:
+        return int(_loading.receiver.fetch_descriptor(self.number))
+
+
+def new_function(code: CodeType, closure: Any, module: str) -> FunctionType:
+    is_main = module == "__main__"
+    members = _loading.receiver.namespace if is_main else vars(importlib.import_module(module))
+    return FunctionType(code, members, None, None, closure)
+
+
+def inherited_class(identity: int) -> Any:
+    return _loading.receiver.classes[identity]
+
+
+def finish_returned_class(kind: type, payload: tuple[Callable[[Any, Any], None], Any]) -> None:
+    """Finish unpickling a class in a result. One of the sender's own keeps its own methods."""
+    if kind not in sent_classes:
+        payload[0](kind, payload[1])
