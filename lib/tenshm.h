@@ -1201,10 +1201,12 @@ bool tenshm_dict_member_is_alive(struct tenshm_dict *dict, uint64_t member);
  * A connection to a server, which needs no CUDA. Any number of threads may submit calls through it,
  * and each may have many in flight. The functions under "One call at a time" serve one thread.
  *
- * A client follows its server's name. When the server is replaced, closed or killed, the calls that
- * it has not begun move to the *successor*: a live server of that name with the same interface. A
- * call that had begun when the server was killed moves only as often as the server's `retries`
- * allow. A call that cannot move fails with -EOWNERDEAD, and the next looks for a server again.
+ * A client follows its server's name. A server that is replaced or closed first answers the calls
+ * that it has, and later ones go to the *successor*: a live server of that name with the same
+ * interface. If it is killed, the calls that it had not begun move to the successor, and those that
+ * it had begun move as often as its `retries` allow. A call that cannot move fails with
+ * -EOWNERDEAD, or with the reason why it got no buffer there, and the next looks for a server
+ * again.
  */
 struct tenshm_client;
 
@@ -1317,7 +1319,8 @@ int tenshm_call_notify(struct tenshm_call *call, int fd);
 /**
  * As tenshm_client_submit(), but the client keeps the call. It waits up to `timeout` if the server
  * has yet to answer an earlier request that was sent, whose answer is then dropped.
- * @return 0, -ETIMEDOUT, -EINTR, -EOWNERDEAD, -ENOSPC, -EAGAIN or -EUSERS.
+ * @return 0, -ETIMEDOUT, -EINTR, -ENOSPC, -EAGAIN, -EUSERS or -EOWNERDEAD. A move to a server with
+ *         another interface also gives that, once.
  */
 int tenshm_client_send(struct tenshm_client *client, const struct tenshm_array *inputs,
                        size_t count, double timeout);

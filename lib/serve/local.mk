@@ -13,6 +13,7 @@ libtenshm_la_SOURCES += \
 	lib/serve/server/dataset-cache.c \
 	lib/serve/server/departures.c \
 	lib/serve/server/loop.c \
+	lib/serve/server/overload.c \
 	lib/serve/server/pacer.c \
 	lib/serve/server/queue.c \
 	lib/serve/server/regions.c \

@@ -65,6 +65,7 @@ struct tsm_client_slot {
     _Atomic uint32_t has_left, state, kind, input_count;
     /* The client's first slot. An answer to any of its slots also wakes whoever sleeps there. */
     _Atomic uint32_t home;
+    _Atomic uint32_t waited_us; /* How long the last call here had waited when it was given up. */
     _Atomic uint64_t rows;
     _Atomic int64_t sent_at;
     _Atomic uint64_t request_offset, request_size;
@@ -78,6 +79,18 @@ struct tsm_client_slot {
     struct tsm_region_bounds answer;
 };
 _Static_assert(sizeof(struct tsm_client_slot) == 128, "shared layout");
+
+/*
+ * A client *parks* the slots that it has no use for just now, by putting a number of its choice
+ * into the high bits of `owner`. Either it or, after a while, the server then takes the slot by a
+ * compare-and-swap. So a client that has gone quiet after a burst holds nothing up.
+ */
+#define TSM_MEMBER_ID_BITS 40
+
+static inline uint64_t tsm_member_of(uint64_t owner)
+{
+    return owner & (((uint64_t)1 << TSM_MEMBER_ID_BITS) - 1);
+}
 
 static inline struct tsm_region_bounds tsm_request_bounds(const struct tsm_client_slot *slot)
 {

@@ -52,8 +52,13 @@ START_TEST(slots_of_a_burst_are_given_back)
     for (int i = 0; i < 100; i++)
         REQUIRE(finish_call(calls[i]) == 1000 + i);
     uint64_t at_peak = namespace_bytes();
-    ASSERT_EVENTUALLY(finish_call(submit_number(client, 1)) == 1001 &&
-                      namespace_bytes() < at_peak / 4);
+    ASSERT_EVENTUALLY(namespace_bytes() < at_peak / 4);
+    /* Another client now takes those slots, and the first must not go on using them. */
+    struct tenshm_client *other = gated_connect();
+    for (int i = 0; i < 100; i++)
+        calls[i] = submit_number(i < 50 ? other : client, i);
+    for (int i = 0; i < 100; i++)
+        REQUIRE(finish_call(calls[i]) == 1000 + i);
 }
 END_TEST
 
@@ -130,7 +135,7 @@ START_TEST(call_past_max_waiting_is_refused_at_once)
 }
 END_TEST
 
-START_TEST(newest_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn)
+START_TEST(fresh_calls_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn)
 {
     struct gated *server = gated_new(DEFAULTS, 0);
     server->max_rows = 1;
@@ -146,11 +151,44 @@ START_TEST(newest_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn
     child_resume(server->pid);
     ASSERT_EVENTUALLY(server->is_computing);
     ASSERT_FAILS(tenshm_call_result(calls[1], 1, &(struct tenshm_answer){0}), ETIMEDOUT, "in time");
+    struct tenshm_call *fresh[] = {submit_number(client, 100), submit_number(client, 101)};
     tenshm_call_close(calls[1]);
     server->is_held = false;
     for (int i = 2; i < 40; i++)
         REQUIRE(finish_call(calls[i]) == i);
-    ck_assert(server->log[2] == 39 && server->log[3] == 38 && server->log[33] == 2);
+    ck_assert(finish_call(fresh[0]) == 100 && finish_call(fresh[1]) == 101);
+    ck_assert(server->log[2] + server->log[3] == 201 && server->log[4] == 39);
+    ck_assert_int_eq(server->log[33], 2);
+}
+END_TEST
+
+static void *submit_sevens(void *client)
+{
+    for (int i = 0; i < 3000; i++)
+        REQUIRE(finish_call(submit_number(client, 7)) == 7);
+    return NULL;
+}
+
+static struct tenshm_answer last_answer;
+
+static void send_the_last_answer(void *client)
+{
+    REQUIRE(tenshm_client_call(client, last_answer.arrays, 1, WAIT_SECONDS, &last_answer) == 0);
+    REQUIRE(*(int *)last_answer.arrays->data == 1);
+}
+
+START_TEST(last_answer_can_be_the_next_input_beside_threads_and_in_a_child)
+{
+    gated_start(gated_new(DEFAULTS, 0));
+    struct tenshm_client *client = gated_connect();
+    struct tenshm_array one = vector_of("x", TENSHM_I32, 1, (int[]){1});
+    ASSERT_OK(tenshm_client_call(client, &one, 1, WAIT_SECONDS, &last_answer));
+    run_children(1, send_the_last_answer, client);
+    pthread_t thread;
+    ck_assert_int_eq(pthread_create(&thread, NULL, submit_sevens, client), 0);
+    for (int i = 0; i < 3000; i++)
+        send_the_last_answer(client);
+    pthread_join(thread, NULL);
 }
 END_TEST
 
@@ -353,7 +391,9 @@ int main(void)
     tcase_add_test(tests, blocking_call_that_timed_out_is_computed_only_if_it_is_asked_for_again);
     tcase_add_test(tests, rest_of_an_abandoned_request_is_skipped);
     tcase_add_test(tests, call_past_max_waiting_is_refused_at_once);
-    tcase_add_test(tests, newest_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn);
+    tcase_add_test(tests,
+                   fresh_calls_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn);
+    tcase_add_test(tests, last_answer_can_be_the_next_input_beside_threads_and_in_a_child);
     tcase_add_test(tests, stateful_server_computes_calls_in_the_order_of_sending);
     tcase_add_test(tests, engines_details_reach_the_one_call_that_failed);
     tcase_add_test(tests, descriptor_counts_each_call_that_ends_in_any_way);

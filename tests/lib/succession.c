@@ -1,6 +1,8 @@
 /* Clients that follow a name while its server is replaced, closed or killed. */
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "tests/support/fixtures.h"
 #include "tests/support/gated-server.h"
@@ -95,6 +97,63 @@ START_TEST(client_stays_with_its_interface_for_as_long_as_that_is_served)
 }
 END_TEST
 
+static int call_blocking(struct tenshm_client *client, int number, double timeout)
+{
+    struct tenshm_array input = vector_of("x", TENSHM_I32, 1, &number);
+    struct tenshm_answer answer;
+    int code = tenshm_client_send(client, &input, 1, WAIT_SECONDS);
+    if (code == 0)
+        code = tenshm_client_receive(client, timeout, &answer);
+    return code < 0 ? code : *(int *)answer.arrays->data;
+}
+
+START_TEST(loss_of_state_is_reported_even_if_nobody_read_the_lost_call)
+{
+    struct gated *old = START(100, .stateful = true);
+    struct tenshm_client *blocking = gated_connect(), *submitting = gated_connect();
+    struct tenshm_call *unread = hold_with(old, submitting, 1);
+    ck_assert_int_eq(call_blocking(blocking, 2, 0), -ETIMEDOUT);
+    child_kill(old->pid);
+    START(200, .stateful = true);
+    ck_assert(tenshm_call_done(unread));
+    tenshm_call_close(unread);
+    ck_assert(call_number(submitting, 3) == -EOWNERDEAD && call_number(submitting, 4) == 204);
+    ck_assert_int_eq(call_blocking(blocking, 5, WAIT_SECONDS), -EOWNERDEAD);
+    ck_assert_int_eq(call_blocking(blocking, 6, WAIT_SECONDS), 206);
+}
+END_TEST
+
+START_TEST(blocking_caller_fails_exactly_once_when_the_interface_changes)
+{
+    struct gated *old = START(100, .description = "english");
+    struct tenshm_client *early = gated_connect(), *late = gated_connect();
+    child_kill(old->pid);
+    ck_assert_int_eq(call_blocking(early, 1, WAIT_SECONDS), -EOWNERDEAD);
+    START(200, .description = "german");
+    ck_assert_int_eq(call_blocking(early, 2, WAIT_SECONDS), 202);
+    ASSERT_FAILS(call_blocking(late, 3, WAIT_SECONDS), EOWNERDEAD, "another interface");
+    ck_assert_int_eq(call_blocking(late, 4, WAIT_SECONDS), 204);
+}
+END_TEST
+
+START_TEST(unused_handle_keeps_no_other_clients_buffers_of_an_old_server)
+{
+    struct gated *old = START(0, 0);
+    struct tenshm_object object;
+    ASSERT_OK(tenshm_inspect("gated@server", &object));
+    TSM_AUTO_CLOSE int fd = open(object.path, O_RDONLY | O_CLOEXEC);
+    struct tenshm_client *client = gated_connect();
+    TSM_AUTO_FREE int *zeros = calloc(TSM_MIB, sizeof(int));
+    struct tenshm_array large = matrix_of("x", TENSHM_I32, 1, TSM_MIB, zeros);
+    ASSERT_OK(tenshm_client_call(client, &large, 1, WAIT_SECONDS, &(struct tenshm_answer){0}));
+    START(0, .flags = TENSHM_REPLACE);
+    child_join(old->pid);
+    tenshm_client_close(client);
+    struct stat status;
+    ck_assert(fstat(fd, &status) == 0 && status.st_blocks * 512 < 100000);
+}
+END_TEST
+
 static int answer_nothing(void *context, struct tenshm_batch *batch)
 {
     (void)context, (void)batch;
@@ -176,6 +235,9 @@ int main(void)
         tests, call_that_had_begun_on_a_killed_server_moves_only_as_often_as_retries_allow, 0, 3);
     tcase_add_test(tests, caller_of_a_stateful_server_is_told_once_that_the_state_is_gone);
     tcase_add_test(tests, client_stays_with_its_interface_for_as_long_as_that_is_served);
+    tcase_add_test(tests, loss_of_state_is_reported_even_if_nobody_read_the_lost_call);
+    tcase_add_test(tests, blocking_caller_fails_exactly_once_when_the_interface_changes);
+    tcase_add_test(tests, unused_handle_keeps_no_other_clients_buffers_of_an_old_server);
     tcase_add_test(tests, owner_can_wait_until_its_server_is_replaced);
     tcase_add_test(tests, hundred_replacements_under_load_fail_no_call_and_leave_nothing);
     return run_case(tests);

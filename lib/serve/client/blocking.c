@@ -7,28 +7,31 @@ static bool has_own_call(const struct tenshm_client *client)
     return client->sent && tsm_call_slot(client->sent)->epoch == tsm_fork_epoch;
 }
 
-/*
- * The last call is closed first, so that the new one takes the same slot. The inputs may lie in the
- * last answer, so that call's session is kept mapped until they have been copied.
- */
-static int replace_sent(struct tenshm_client *client, const struct tsm_request *request)
+static bool lies_in(const void *address, const void *start, size_t size)
 {
-    struct tsm_session *kept = client->sent ? tsm_call_slot(client->sent)->session : NULL;
-    if (kept) {
-        pthread_mutex_lock(&client->mutex);
-        kept->references++;
-        pthread_mutex_unlock(&client->mutex);
-    }
-    tenshm_call_close(TSM_TAKE(client->sent));
+    return (uintptr_t)address - (uintptr_t)start < size;
+}
+
+/* The last answer is valid until the next send, and so may be that send's input. */
+static bool reads_answer(const struct tsm_request *request, const struct tsm_held_slot *slot)
+{
+    for (size_t i = 0; request->kind == TSM_BY_VALUE && i < request->count; i++)
+        if (lies_in(&request->values.inputs[i], slot, sizeof(*slot)) ||
+            lies_in(request->values.inputs[i].data, slot->answer.base, slot->answer.bounds.size))
+            return true;
+    return false;
+}
+
+/* A caller must get one failure from a change of interface, as the cue to read the description. */
+static int submit(struct tenshm_client *client, const struct tsm_request *request)
+{
     int code = tsm_call_submit(client, request, &client->sent);
-    if (code == -ESTALE)
-        code = tsm_call_submit(client, request, &client->sent);
-    if (kept) {
-        pthread_mutex_lock(&client->mutex);
-        tsm_session_release(kept);
-        pthread_mutex_unlock(&client->mutex);
-    }
-    return code;
+    if (code != -ESTALE)
+        return code;
+    pthread_mutex_lock(&client->mutex);
+    bool was_told = client->knew_of_loss;
+    pthread_mutex_unlock(&client->mutex);
+    return was_told ? tsm_call_submit(client, request, &client->sent) : -EOWNERDEAD;
 }
 
 static int send_request(struct tenshm_client *client, const struct tsm_request *request,
@@ -37,13 +40,18 @@ static int send_request(struct tenshm_client *client, const struct tsm_request *
     /* A request that was sent and never received is still computed, before the next one. */
     if (has_own_call(client) && !client->gave_up && !tsm_call_is_done(client->sent)) {
         int code = tsm_call_await(client->sent, deadline, &(struct tenshm_answer){0});
-        if (!tsm_call_is_done(client->sent))
+        if (!tsm_call_is_done(client->sent) || client->sent->was_lost)
             return code;
     }
-    TSM_TRY(replace_sent(client, request));
-    client->expects_answer = true;
+    /* If possible, the last call is closed first, so that the new one takes the same slot. */
+    struct tenshm_call *last = TSM_TAKE(client->sent);
+    if (last && !reads_answer(request, tsm_call_slot(last)))
+        tenshm_call_close(TSM_TAKE(last));
+    int code = submit(client, request);
+    tenshm_call_close(last);
+    client->expects_answer = code == 0;
     client->gave_up = false;
-    return 0;
+    return code;
 }
 
 static int send_values(struct tenshm_client *client, const struct tenshm_array *inputs,

@@ -7,8 +7,9 @@
 
 static int report_what_changed(struct tenshm_client *client)
 {
-    if (client->owes_state_loss) {
-        client->owes_state_loss = false;
+    if (client->lost_state) {
+        client->lost_state = 0;
+        client->knew_of_loss = true;
         return tsm_fail(EOWNERDEAD,
                         "'%s' has a new server, which lacks the state that the old one kept; "
                         "start again from a known state",
@@ -47,12 +48,13 @@ int tsm_call_submit(struct tenshm_client *client, const struct tsm_request *requ
     pthread_mutex_unlock(&client->mutex);
     TSM_TRY(code);
 
-    if ((code = tsm_exchange_write(slot, request)) < 0 || (code = tsm_exchange_send(slot)) < 0) {
+    if ((code = tsm_exchange_write(slot, request)) < 0 || (code = tsm_exchange_admit(slot)) < 0) {
         pthread_mutex_lock(&client->mutex);
         tsm_session_return_slot(slot, false);
         tsm_client_release_and_unlock(client);
         return code;
     }
+    tsm_exchange_send(slot);
     *call = (struct tenshm_call){.client = client, .slot = slot, .fd = -1};
     *out = TSM_TAKE(call);
     return 0;
@@ -81,9 +83,13 @@ static void finish(struct tenshm_call *call, int code)
     call->code = code;
     if (code < 0)
         call->message = strdup(tenshm_error());
-    atomic_store_explicit(&call->is_done, true, memory_order_release);
-    if (call->fd >= 0)
+    /* The descriptor may be closed once the call is seen to be done, so it is written first.
+     * Whoever is woken by that sees the flag, and waits for the mutex. */
+    if (call->fd >= 0) {
+        atomic_store(&call->is_notifying, true);
         tsm_notifier_signal(call);
+    }
+    atomic_store_explicit(&call->is_done, true, memory_order_release);
 }
 
 /* Wake the other threads that wait for a call, after a change that the server did not make. */
@@ -98,11 +104,21 @@ static void wake_waiters(const struct tsm_held_slot *slot)
 static int fail_lost(struct tenshm_call *call, const struct tsm_held_slot *slot)
 {
     struct tsm_session *session = slot->session;
-    session->loss_was_reported = true;
-    call->client->owes_state_loss = false;
+    call->was_lost = true;
     return tsm_fail(EOWNERDEAD, "'%s' (pid %d) %s; start it again, and repeat the call",
                     call->client->name.text, session->shared->pid,
                     tsm_server_fate(session->shared));
+}
+
+void tsm_call_report_loss(const struct tenshm_call *call)
+{
+    struct tsm_session *session = tsm_call_slot(call)->session;
+    pthread_mutex_lock(&call->client->mutex);
+    session->loss_was_reported = true;
+    call->client->knew_of_loss |= session != call->client->session;
+    if (call->client->lost_state == session->segment.id)
+        call->client->lost_state = 0;
+    pthread_mutex_unlock(&call->client->mutex);
 }
 
 /* Send a call whose server has gone to its successor, if that cannot change the call's result. */
@@ -122,10 +138,11 @@ static int move(struct tenshm_call *call, struct tsm_held_slot *old)
     TSM_TRY(tsm_session_take_slot(client->session, old->request_bytes, &slot));
     tsm_fault_point("client.moving");
     int code = tsm_exchange_copy(slot, old);
-    if (code < 0 || (code = tsm_exchange_send(slot)) < 0) {
+    if (code < 0) {
         tsm_session_return_slot(slot, false);
         return code;
     }
+    tsm_exchange_send(slot);
     slot->next = old;
     atomic_store_explicit(&call->slot, slot, memory_order_release);
     return 0;
@@ -224,9 +241,7 @@ void tsm_call_resend(struct tenshm_call *call)
     free(TSM_TAKE(call->message));
     call->was_cancelled = false;
     atomic_store_explicit(&call->is_done, false, memory_order_relaxed);
-    int code = tsm_exchange_send(tsm_call_slot(call));
-    if (code < 0)
-        finish(call, code);
+    tsm_exchange_send(tsm_call_slot(call));
 }
 
 /* Returns whether the server has begun the call, and will go on to write its answer. */

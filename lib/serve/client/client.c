@@ -111,7 +111,9 @@ void tenshm_client_close(struct tenshm_client *client)
 static void change_session(struct tenshm_client *client, struct tsm_session *fresh)
 {
     struct tsm_session *old = client->session;
-    client->owes_state_loss |= old->shared->stateful && !old->loss_was_reported;
+    if (old->shared->stateful && !old->loss_was_reported)
+        client->lost_state = old->segment.id;
+    client->knew_of_loss = old->loss_was_reported;
     client->owes_new_interface |= !tsm_same_interface(old->shared, fresh->shared);
     client->session = fresh;
     tsm_session_release(old);

@@ -33,7 +33,9 @@ struct tenshm_client {
     struct tsm_name name;
     struct tsm_session *session;
     /* The next submit fails for these, to tell its caller what the change of server has lost. */
-    bool owes_state_loss, owes_new_interface;
+    uint64_t lost_state; /* The id of the server that had the state, or 0. */
+    bool owes_new_interface;
+    bool knew_of_loss; /* A call had failed already because the last server went. */
     struct tsm_notifier notifier;
 
     /* These belong to the one thread that uses blocking.c. */
@@ -47,12 +49,13 @@ struct tenshm_call {
      * stay until the call is closed, because a waiting thread may still be looking at them. */
     struct tsm_held_slot *_Atomic slot;
     unsigned repeats; /* How many killed servers had begun it. */
-    bool was_cancelled;
+    bool was_cancelled, was_lost;
     atomic_bool timed_out; /* The latest wait for it did. */
     int fd;                /* The descriptor to notify, or -1. */
     LIST_ENTRY(tenshm_call) watched;
 
-    atomic_bool is_done; /* Once this is set, the rest does not change. */
+    atomic_bool is_notifying; /* Its descriptor is being written, with the mutex held. */
+    atomic_bool is_done;      /* Once this is set, the rest does not change. */
     int code;
     char *message;
     struct tenshm_answer answer;
@@ -70,6 +73,9 @@ void tsm_client_release_and_unlock(struct tenshm_client *client);
 
 int tsm_call_submit(struct tenshm_client *client, const struct tsm_request *request,
                     struct tenshm_call **out);
+
+/* Note that the caller has been told that this call's server has gone. */
+void tsm_call_report_loss(const struct tenshm_call *call);
 
 /* Send a call again that was cancelled. No other thread may know of it. */
 void tsm_call_resend(struct tenshm_call *call);
@@ -96,7 +102,7 @@ static inline bool tsm_call_is_done(const struct tenshm_call *call)
 static inline bool tsm_call_has_news(const struct tenshm_call *call)
 {
     const struct tsm_held_slot *slot = tsm_call_slot(call);
-    return tsm_call_is_done(call) || slot->epoch != tsm_fork_epoch ||
+    return tsm_call_is_done(call) || call->is_notifying || slot->epoch != tsm_fork_epoch ||
            tsm_held_slot_is_answered(slot) || tsm_session_has_ended(slot->session);
 }
 

@@ -150,9 +150,11 @@ int tsm_exchange_copy(struct tsm_held_slot *slot, const struct tsm_held_slot *fr
 }
 
 /* Each client sets its bit before it counts, so two of them never both take the last place. */
-static int admit(const struct tsm_held_slot *slot)
+int tsm_exchange_admit(const struct tsm_held_slot *slot)
 {
     struct tsm_server_shared *shared = slot->session->shared;
+    if (!shared->max_waiting)
+        return 0;
     atomic_fetch_or(&shared->waiting[slot->index / TSM_SLOTS_PER_WORD],
                     tsm_client_slot_bit(slot->index));
     tsm_fault_point("client.admitting");
@@ -169,11 +171,9 @@ static int admit(const struct tsm_held_slot *slot)
                     slot->session->segment.name.text, shared->max_waiting);
 }
 
-int tsm_exchange_send(struct tsm_held_slot *slot)
+void tsm_exchange_send(struct tsm_held_slot *slot)
 {
     struct tsm_client_slot *shared = slot->shared;
-    if (slot->session->shared->max_waiting)
-        TSM_TRY(admit(slot));
     slot->serial += TSM_SERIAL_STEP;
     slot->sent_at = tsm_now();
     atomic_store_explicit(&shared->kind, slot->kind, memory_order_relaxed);
@@ -185,11 +185,13 @@ int tsm_exchange_send(struct tsm_held_slot *slot)
     atomic_store_explicit(&shared->state, slot->serial + TSM_REQUEST_WAITING, memory_order_release);
     tsm_held_slot_notify(slot);
     tsm_fault_point("client.submitted");
-    return 0;
 }
 
 bool tsm_exchange_cancel(struct tsm_held_slot *slot)
 {
+    uint64_t waited = (uint64_t)(tsm_now() - slot->sent_at) / TSM_MICROSECOND;
+    atomic_store_explicit(&slot->shared->waited_us, (uint32_t)tsm_min(waited, UINT32_MAX),
+                          memory_order_relaxed);
     if (!atomic_compare_exchange_strong(&slot->shared->state,
                                         &(uint32_t){slot->serial + TSM_REQUEST_WAITING},
                                         slot->serial + TSM_REQUEST_IDLE))
@@ -202,7 +204,7 @@ bool tsm_exchange_cancel(struct tsm_held_slot *slot)
 
 void tsm_exchange_abandon(struct tsm_held_slot *slot)
 {
-    /* This is only a hint, so relaxed order is enough. */
+    /* This is only a hint, so relaxed order is enough. A failed cancel has set `waited_us`. */
     atomic_store_explicit(&slot->shared->state, slot->serial + TSM_REQUEST_IDLE,
                           memory_order_relaxed);
 }

@@ -29,9 +29,11 @@ int tsm_request_of_range(struct tsm_request *out, const struct tenshm_dataset *d
 int tsm_exchange_write(struct tsm_held_slot *slot, const struct tsm_request *request);
 int tsm_exchange_copy(struct tsm_held_slot *slot, const struct tsm_held_slot *from);
 
-/* Hand the written request to the server. Fails only with -EAGAIN, at the server's `max_waiting`.
- */
-int tsm_exchange_send(struct tsm_held_slot *slot);
+/* Count a new call as waiting, or fail with -EAGAIN if the server has its `max_waiting`. */
+int tsm_exchange_admit(const struct tsm_held_slot *slot);
+
+/* Hand the written request to the server. */
+void tsm_exchange_send(struct tsm_held_slot *slot);
 
 /* Take the request back. Returns false if the server has begun it. */
 bool tsm_exchange_cancel(struct tsm_held_slot *slot);

@@ -4,9 +4,6 @@
 #include "core/fault.h"
 #include "core/segment/member.h"
 
-/* After a burst of calls, the slots that it needed are given back once they have lain this long. */
-#define IDLE_SLOT_LIFETIME (2 * TSM_SECOND)
-
 int tsm_session_open(const struct tsm_name *name, int64_t deadline, struct tsm_session **out)
 {
     TSM_AUTO_FREE struct tsm_session *session = calloc(1, sizeof(*session));
@@ -37,12 +34,38 @@ void tsm_held_slot_notify(const struct tsm_held_slot *slot)
     tsm_event_notify(&shared->work);
 }
 
+static void park(struct tsm_held_slot *slot)
+{
+    struct tsm_session *session = slot->session;
+    const uint32_t numbers = (1U << (64 - TSM_MEMBER_ID_BITS)) - 1;
+    slot->parked_as = session->member_id | (uint64_t)(1 + session->parkings++ % numbers)
+                                               << TSM_MEMBER_ID_BITS;
+    /* Pairs with the server's compare-and-swap; we have then finished with the regions. */
+    atomic_store_explicit(&slot->shared->owner, slot->parked_as, memory_order_release);
+}
+
+/* Returns false if the server has taken the slot, whose regions must then not be touched. */
+static bool unpark(struct tsm_held_slot *slot)
+{
+    if (slot->parked_as &&
+        !atomic_compare_exchange_strong(&slot->shared->owner, &(uint64_t){slot->parked_as},
+                                        slot->session->member_id))
+        return false;
+    slot->parked_as = 0;
+    return true;
+}
+
 /* A forked child only drops its copy of the slot. */
 static void give_up(struct tsm_held_slot *slot)
 {
     tsm_region_unmap(&slot->request);
     tsm_region_unmap(&slot->answer);
-    if (slot->epoch == tsm_fork_epoch) {
+    if (slot->epoch == tsm_fork_epoch && unpark(slot)) {
+        /* Nobody else would free these, for as long as any client still held the segment. */
+        if (tsm_session_has_ended(slot->session)) {
+            tsm_region_release(&slot->session->segment, tsm_request_bounds(slot->shared));
+            tsm_region_release(&slot->session->segment, slot->shared->answer);
+        }
         /* Pairs with the acquire in the server's read_slot(). */
         atomic_store(&slot->shared->has_left, 1);
         tsm_held_slot_notify(slot);
@@ -143,13 +166,21 @@ static int claim(struct tsm_session *session, struct tsm_held_slot **out)
 static void collect_abandoned(struct tsm_session *session)
 {
     for (struct tsm_held_slot **link = &session->abandoned; *link;) {
-        if (tsm_held_slot_is_answered(*link)) {
-            (*link)->was_cancelled = false;
+        struct tsm_held_slot *slot = *link;
+        if (tsm_held_slot_is_answered(slot) ||
+            atomic_load(&slot->shared->owner) != slot->parked_as) {
+            slot->was_cancelled = false;
             push(&session->idle, pop(link));
         } else {
-            link = &(*link)->next;
+            link = &slot->next;
         }
     }
+}
+
+/* The server may be reading the region of a cancelled request, so it alone can free that. */
+static bool can_reuse(struct tsm_held_slot *slot, uint64_t need)
+{
+    return !(slot->was_cancelled && need > slot->request.bounds.size) && unpark(slot);
 }
 
 int tsm_session_take_slot(struct tsm_session *session, uint64_t need, struct tsm_held_slot **out)
@@ -158,9 +189,7 @@ int tsm_session_take_slot(struct tsm_session *session, uint64_t need, struct tsm
         TSM_TRY(join(session));
     if (!session->idle)
         collect_abandoned(session);
-    /* The server may be reading the region of a cancelled request, so it alone can free that. */
-    while (session->idle && session->idle->was_cancelled &&
-           need > session->idle->request.bounds.size)
+    while (session->idle && !can_reuse(session->idle, need))
         give_up(pop(&session->idle));
     if (session->idle)
         *out = pop(&session->idle);
@@ -170,26 +199,15 @@ int tsm_session_take_slot(struct tsm_session *session, uint64_t need, struct tsm
     return 0;
 }
 
-static void trim_idle(struct tsm_session *session, int64_t now)
-{
-    session->next_trim = now + IDLE_SLOT_LIFETIME;
-    collect_abandoned(session);
-    for (struct tsm_held_slot **link = &session->idle; *link;) {
-        if (now - (*link)->sent_at > IDLE_SLOT_LIFETIME)
-            give_up(pop(link));
-        else
-            link = &(*link)->next;
-    }
-}
-
 void tsm_session_return_slot(struct tsm_held_slot *slot, bool is_abandoned)
 {
     struct tsm_session *session = slot->session;
-    if (slot->epoch != tsm_fork_epoch) {
+    if (slot->epoch != tsm_fork_epoch || tsm_session_has_ended(session)) {
         give_up(slot);
     } else {
-        if (slot->sent_at >= session->next_trim)
-            trim_idle(session, slot->sent_at);
+        /* One idle slot is not parked, so that a caller with one call at a time pays nothing. */
+        if (is_abandoned || session->idle)
+            park(slot);
         push(is_abandoned ? &session->abandoned : &session->idle, slot);
     }
     tsm_session_release(session);

@@ -15,7 +15,8 @@ struct tsm_held_slot {
     struct tsm_session *session;
     struct tsm_client_slot *shared;
     uint32_t index;
-    unsigned epoch; /* The fork epoch in which it was claimed. */
+    unsigned epoch;     /* The fork epoch in which it was claimed. */
+    uint64_t parked_as; /* What its `owner` is while it is parked, or 0. See wire.h. */
     struct tsm_region request, answer;
 
     /* These describe the latest request. */
@@ -39,8 +40,8 @@ struct tsm_session {
     uint32_t home;
     struct tsm_held_slot *idle;      /* The most recently used comes first. */
     struct tsm_held_slot *abandoned; /* Nobody wants their answers, which have yet to come. */
-    int64_t next_trim;
-    bool loss_was_reported; /* A call has failed because this server went. */
+    uint32_t parkings;               /* It makes each parked `owner` differ from earlier ones. */
+    bool loss_was_reported;          /* A caller has been told that this server has gone. */
 
     /* Any thread may use these without the mutex. They are only hints, so the order is relaxed. */
     atomic_bool server_is_dead;

@@ -152,6 +152,8 @@ int tsm_call_await(struct tenshm_call *call, int64_t deadline, struct tenshm_ans
     int code = wait_any(&call, 1, deadline, &(size_t){0});
     atomic_store_explicit(&call->timed_out, code == -ETIMEDOUT, memory_order_relaxed);
     TSM_TRY(code);
+    if (call->was_lost)
+        tsm_call_report_loss(call);
     if (call->code < 0)
         return tsm_fail(-call->code, "%s", call->message ? call->message : "out of memory");
     /* The parent may have closed the call, and its slot may hold another answer by now. */

@@ -23,21 +23,23 @@ static bool can_join(const struct tenshm_batch *batch, const struct tsm_connecti
             tsm_signature_equal(&connection->inputs, &batch->origins[0].connection->inputs));
 }
 
-static struct tsm_connection *end_of(struct tsm_request_queue *queue, bool newest)
+static struct tsm_connection *neighbour(struct tsm_connection *connection, bool older)
 {
-    return newest ? TAILQ_LAST(&queue->list, tsm_request_list) : TAILQ_FIRST(&queue->list);
+    return older ? TAILQ_PREV(connection, tsm_request_list, in_queue)
+                 : TAILQ_NEXT(connection, in_queue);
 }
 
-static void add_others(struct tenshm_batch *batch, uint64_t max_requests, bool newest_first)
+/* Add the requests that can join, going from `connection` toward one end of the queue. */
+static void add_others(struct tenshm_batch *batch, uint64_t max_requests,
+                       struct tsm_connection *connection, bool older)
 {
-    struct tsm_request_queue *queue = &batch->connections->queue;
-    for (struct tsm_connection *connection = end_of(queue, newest_first), *next;
+    max_requests = tsm_min(max_requests, TENSHM_MAX_PIECES);
+    for (struct tsm_connection *next;
          connection && batch->count < max_requests && batch->rows < batch->engine->max_rows;
          connection = next) {
-        next = newest_first ? TAILQ_PREV(connection, tsm_request_list, in_queue)
-                            : TAILQ_NEXT(connection, in_queue);
+        next = neighbour(connection, older);
         if (!can_join(batch, connection)) {
-            if (queue->keeps_order)
+            if (batch->connections->queue.keeps_order)
                 return;
         } else if (tsm_queue_take(batch->connections, connection)) {
             add_piece(batch, connection, connection->rows);
@@ -45,11 +47,9 @@ static void add_others(struct tenshm_batch *batch, uint64_t max_requests, bool n
     }
 }
 
-bool tsm_batch_form(struct tenshm_batch *batch, uint64_t max_requests, int64_t now)
+bool tsm_batch_form(struct tenshm_batch *batch, struct tsm_connection *first, uint64_t max_requests)
 {
-    struct tsm_request_queue *queue = &batch->connections->queue;
-    bool newest_first = tsm_queue_prefers_newest(queue, now);
-    struct tsm_connection *first = end_of(queue, newest_first);
+    struct tsm_connection *newer = neighbour(first, false), *older = neighbour(first, true);
     if (!tsm_queue_take(batch->connections, first))
         return false;
     uint64_t max_rows = batch->engine->max_rows;
@@ -57,9 +57,11 @@ bool tsm_batch_form(struct tenshm_batch *batch, uint64_t max_requests, int64_t n
     batch->is_slow = first->runs_alone;
     add_piece(batch, first, tsm_min(first->rows - first->rows_started, max_rows));
     if (first->rows_started < first->rows)
-        tsm_queue_add(queue, first);
-    if (first->rows <= max_rows && !first->runs_alone && !batch->engine->unbatched)
-        add_others(batch, tsm_min(max_requests, TENSHM_MAX_PIECES), newest_first);
+        tsm_queue_add(&batch->connections->queue, first);
+    if (first->rows <= max_rows && !first->runs_alone && !batch->engine->unbatched) {
+        add_others(batch, max_requests, newer, false);
+        add_others(batch, max_requests, older, true);
+    }
     for (size_t i = 0; i < first->inputs.count; i++)
         tsm_array_from_spec(&first->inputs.specs[i], batch->rows, &batch->inputs[i]);
     return true;

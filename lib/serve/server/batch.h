@@ -30,12 +30,13 @@ struct tenshm_batch {
 };
 
 /*
- * Fill the batch with the next request in the queue, and with others that the engine can take
+ * Fill the batch with the queued request `first`, and with others that the engine can take
  * beside it, up to `max_requests` in all. A request of more than the engine's `max_rows` is split:
  * its next rows get a batch to themselves, and the rest goes to the back of the queue, so that it
- * does not delay other clients. Returns false if the next request turned out to be unwanted.
+ * does not delay other clients. Returns false if `first` turned out to be unwanted.
  */
-bool tsm_batch_form(struct tenshm_batch *batch, uint64_t max_requests, int64_t now);
+bool tsm_batch_form(struct tenshm_batch *batch, struct tsm_connection *first,
+                    uint64_t max_requests);
 
 /* Call the engine's start(), and check that it has declared an answer for every piece. */
 int tsm_batch_start(struct tenshm_batch *batch);

@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "serve/server/queue.h"
 
-/* A client that never stops sending must not keep the server reading. */
-enum { MAX_ORDERING_PASSES = 64 };
+/* Each pass reads a new call, so only a client that keeps cancelling could need more. */
+enum { MAX_ORDERING_PASSES = TENSHM_MAX_CLIENTS };
 
 bool tsm_connection_begin(struct tsm_connections *connections, struct tsm_connection *connection)
 {
@@ -99,6 +99,9 @@ void tsm_connection_answer(struct tsm_connections *connections, struct tsm_conne
                            uint64_t version, int64_t now)
 {
     struct tsm_counters *counters = &connections->shared->counters;
+    if (atomic_load_explicit(&connection->slot->state, memory_order_relaxed) !=
+        connection->serial + TSM_REQUEST_BEGUN)
+        tsm_queue_note_given_up(&connections->queue, connection);
     if (connection->code < 0)
         write_error(connections, connection);
     tsm_counter_add(&counters->requests, 1);

@@ -7,6 +7,7 @@
 #include <sys/queue.h>
 
 #include "serve/server/dataset-cache.h"
+#include "serve/server/overload.h"
 #include "serve/server/regions.h"
 
 /* One slot, and its request while it has one. This is private to the server. */
@@ -38,8 +39,7 @@ struct tsm_request_queue {
     TAILQ_HEAD(tsm_request_list, tsm_connection) list;
     uint64_t count, rows;
     bool keeps_order; /* Requests begin strictly in the order in which they were sent. */
-    int64_t overloaded_until;
-    unsigned overloaded_batches;
+    struct tsm_overload overload;
 };
 
 /* All of a server's connections. */

@@ -28,6 +28,7 @@ static void finish_batch(struct tenshm_server *server, struct tenshm_batch *batc
     set_busy(server, server->running > 0, now);
     tsm_fault_point("server.computed");
     tsm_batch_finish(batch, code, server->version, now);
+    tsm_overload_note_batch(&connections->queue.overload, batch->count, now - batch->started);
     server->now = now + connections->time_waking - time_waking;
     tsm_pacer_note_batch(&server->pacer, batch->rows, connections->answers - answers,
                          batch->started, server->now);
@@ -108,7 +109,9 @@ static bool start_next(struct tenshm_server *server)
         server->now = tsm_now();
     }
     struct tenshm_batch *batch = find_idle_batch(server);
-    if (!tsm_batch_form(batch, allowed, server->now))
+    allowed = tsm_min(allowed, tsm_overload_max_requests(&queue->overload, server->now));
+    if (!tsm_batch_form(batch, tsm_queue_choose(queue, server->pacer.batch_time, server->now),
+                        allowed))
         return true;
     batch->started = server->now;
     batch->time_waking = server->connections.time_waking;

@@ -11,8 +11,15 @@
 #define MARGIN 1.03
 enum { BATCHES_PER_WINDOW = 12, LONGEST_REST = 64 };
 
+static void stop_expecting_late_callers(struct tsm_pacer *pacer, int64_t now)
+{
+    if (now >= tsm_pacer_deadline(pacer))
+        pacer->expected = 0;
+}
+
 void tsm_pacer_note_arrivals(struct tsm_pacer *pacer, uint64_t count, int64_t now)
 {
+    stop_expecting_late_callers(pacer, now);
     pacer->expected -= tsm_min(pacer->expected, count);
     pacer->last_event = now;
 }
@@ -24,8 +31,7 @@ int64_t tsm_pacer_deadline(const struct tsm_pacer *pacer)
 
 uint64_t tsm_pacer_allow(struct tsm_pacer *pacer, struct tsm_load load, int64_t now)
 {
-    if (now >= tsm_pacer_deadline(pacer))
-        pacer->expected = 0;
+    stop_expecting_late_callers(pacer, now);
     uint64_t callers = load.queued + load.running + pacer->expected;
     pacer->most_callers = tsm_max(pacer->most_callers, callers);
     if (pacer->plan == TSM_EAGER)

@@ -8,7 +8,7 @@
  *
  * Which plan is fastest depends on the engine, the callers' own work and the free cores, in ways
  * that no formula would get right. So the pacer measures: it now and then runs another plan for a
- * few milliseconds, and changes to it if that answers more rows a second.
+ * dozen batches, and changes to it if that answers more rows a second.
  */
 #pragma once
 

@@ -2,10 +2,6 @@
 
 #include "core/error.h"
 
-/* Under overload, one batch in this many still takes the oldest, who may have no timeout. */
-enum { OLDEST_FIRST_PERIOD = 32 };
-#define LONGEST_OVERLOAD (10 * TSM_SECOND)
-
 static void count_in(struct tsm_request_queue *queue, struct tsm_connection *connection)
 {
     connection->is_queued = true;
@@ -39,16 +35,17 @@ void tsm_queue_remove(struct tsm_request_queue *queue, struct tsm_connection *co
     queue->rows -= connection->rows - connection->rows_started;
 }
 
-/*
- * The overload is taken to last twice as long as this caller waited. So a call that is cancelled at
- * once changes nothing, while a steady stream of timeouts keeps the newest first.
- */
+void tsm_queue_note_given_up(struct tsm_request_queue *queue,
+                             const struct tsm_connection *connection)
+{
+    /* Relaxed order is enough, because a stale value only makes the estimate a little worse. */
+    uint32_t waited = atomic_load_explicit(&connection->slot->waited_us, memory_order_relaxed);
+    tsm_overload_note_given_up(&queue->overload, waited * TSM_MICROSECOND, tsm_now());
+}
+
 void tsm_queue_drop_cancelled(struct tsm_request_queue *queue, struct tsm_connection *connection)
 {
-    int64_t now = tsm_now();
-    uint64_t waited = tsm_min((uint64_t)now - (uint64_t)connection->sent_at, LONGEST_OVERLOAD / 2);
-    if (now + 2 * (int64_t)waited > queue->overloaded_until)
-        queue->overloaded_until = now + 2 * (int64_t)waited;
+    tsm_queue_note_given_up(queue, connection);
     tsm_queue_remove(queue, connection);
     tsm_connection_end_request(connection);
 }
@@ -98,11 +95,17 @@ bool tsm_queue_take(struct tsm_connections *connections, struct tsm_connection *
     return true;
 }
 
-bool tsm_queue_prefers_newest(struct tsm_request_queue *queue, int64_t now)
+struct tsm_connection *tsm_queue_choose(struct tsm_request_queue *queue, int64_t batch_time,
+                                        int64_t now)
 {
-    return now < queue->overloaded_until && !queue->keeps_order &&
-           !TAILQ_FIRST(&queue->list)->has_begun &&
-           ++queue->overloaded_batches % OLDEST_FIRST_PERIOD != 0;
+    struct tsm_connection *oldest = TAILQ_FIRST(&queue->list);
+    int64_t too_old = tsm_overload_too_old(&queue->overload, batch_time, now);
+    if (oldest->sent_at >= too_old || queue->keeps_order || oldest->has_begun)
+        return oldest;
+    struct tsm_connection *chosen = TAILQ_LAST(&queue->list, tsm_request_list), *older;
+    while ((older = TAILQ_PREV(chosen, tsm_request_list, in_queue)) && older->sent_at > too_old)
+        chosen = older;
+    return chosen;
 }
 
 bool tsm_queue_prefer_started(struct tsm_request_queue *queue)

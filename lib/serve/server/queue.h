@@ -1,10 +1,4 @@
-/*
- * The queue of requests, and which of them goes next.
- *
- * That is the oldest, except under overload. When callers give up before their turn comes, the
- * oldest request is always about to be given up too, and a server that took it would work only for
- * callers who have left. So it then takes the newest, whose callers will get their answers in time.
- */
+/* The queue of requests, and which of them goes next: the oldest, except under overload. */
 #pragma once
 
 #include "serve/server/connection.h"
@@ -12,6 +6,10 @@
 void tsm_queue_add(struct tsm_request_queue *queue, struct tsm_connection *connection);
 void tsm_queue_add_first(struct tsm_request_queue *queue, struct tsm_connection *connection);
 void tsm_queue_remove(struct tsm_request_queue *queue, struct tsm_connection *connection);
+
+/* Count a request that its client has given up toward overload. */
+void tsm_queue_note_given_up(struct tsm_request_queue *queue,
+                             const struct tsm_connection *connection);
 
 /* Remove and forget a request that its client has taken back. */
 void tsm_queue_drop_cancelled(struct tsm_request_queue *queue, struct tsm_connection *connection);
@@ -25,8 +23,9 @@ void tsm_queue_drop_unwanted(struct tsm_connections *connections);
  */
 bool tsm_queue_take(struct tsm_connections *connections, struct tsm_connection *connection);
 
-/* Whether the next batch should be taken from the back. Call it once for each batch. */
-bool tsm_queue_prefers_newest(struct tsm_request_queue *queue, int64_t now);
+/* The request with which to begin the next batch. Call it once for each batch. */
+struct tsm_connection *tsm_queue_choose(struct tsm_request_queue *queue, int64_t batch_time,
+                                        int64_t now);
 
 /* Move a request that has partly run to the front. Returns false if there is none. */
 bool tsm_queue_prefer_started(struct tsm_request_queue *queue);

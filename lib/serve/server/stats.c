@@ -25,7 +25,7 @@ static int read_slots(const struct tsm_server_shared *shared, int64_t now,
         return tsm_fail_memory();
     int64_t oldest = now;
     for (const struct tsm_client_slot *slot = shared->slots; slot < shared->slots + used; slot++) {
-        if (!(owners[taken] = slot->owner))
+        if (!(owners[taken] = tsm_member_of(slot->owner)))
             continue;
         taken++;
         if (tsm_request_phase_of(slot->state) == TSM_REQUEST_WAITING) {

@@ -25,16 +25,24 @@ static const struct {
     [TSM_BY_CUBLAS] = {TSM_CUBLAS_TILE_ROWS, TSM_CUBLAS_TILE_COLUMNS},
 };
 
-/* The kernel for a product is number FIRST_PRODUCT + pass * TSM_TILINGS + tiling. */
 enum { STAGE, SCORE, FIRST_PRODUCT };
+#define PRODUCT(pass, tiling) (FIRST_PRODUCT + (pass)*TSM_TILINGS + (tiling))
+
+/* An update never uses cuBLAS. */
 static const char *const kernel_names[] = {
-    "stage",          "score",
-    "forward_small",  "forward_medium",
-    "forward_large",  "forward_after_cublas",
-    "backward_small", "backward_medium",
-    "backward_large", "backward_after_cublas",
-    "update_small",   "update_medium",
-    "update_large", /* An update never uses cuBLAS. */
+    [STAGE] = "stage",
+    [SCORE] = "score",
+    [PRODUCT(TSM_FORWARD, TSM_SMALL)] = "forward_small",
+    [PRODUCT(TSM_FORWARD, TSM_MEDIUM)] = "forward_medium",
+    [PRODUCT(TSM_FORWARD, TSM_LARGE)] = "forward_large",
+    [PRODUCT(TSM_FORWARD, TSM_BY_CUBLAS)] = "forward_after_cublas",
+    [PRODUCT(TSM_BACKWARD, TSM_SMALL)] = "backward_small",
+    [PRODUCT(TSM_BACKWARD, TSM_MEDIUM)] = "backward_medium",
+    [PRODUCT(TSM_BACKWARD, TSM_LARGE)] = "backward_large",
+    [PRODUCT(TSM_BACKWARD, TSM_BY_CUBLAS)] = "backward_after_cublas",
+    [PRODUCT(TSM_UPDATE, TSM_SMALL)] = "update_small",
+    [PRODUCT(TSM_UPDATE, TSM_MEDIUM)] = "update_medium",
+    [PRODUCT(TSM_UPDATE, TSM_LARGE)] = "update_large",
 };
 
 static int prepare_kernel(const struct tsm_kernels *kernels, size_t index,
