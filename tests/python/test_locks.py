@@ -1,6 +1,7 @@
 """The Manager's locks and events between processes, also when those are killed or stopped."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import os
@@ -174,6 +175,11 @@ def test_wait_raises_with_the_lock_held_if_its_notifier_is_killed():
         condition.wait()
     killer.join()
     assert not condition.locked()
+
+
+def test_lock_cannot_be_copied():
+    with pytest.raises(TypeError, match="Lock cannot be copied"):
+        copy.deepcopy({"lock": manager.Lock()})
 
 
 def test_condition_refuses_a_lock_of_another_library():

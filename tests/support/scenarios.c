@@ -165,6 +165,8 @@ static int use_the_dict(void)
     TSM_TRY(tenshm_dict_open("dict", 0, &dict));
     TSM_TRY(tenshm_dict_set(dict, "k", 1, bytes, BYTES, TIMEOUT));
     TSM_TRY(tenshm_dict_get(dict, "k", 1, buffer, BYTES, 0, &entry));
+    struct tenshm_item items[] = {{.key = {"a", 1}}, {.key = {"b", 1}}};
+    TSM_TRY(tenshm_dict_update(dict, items, 2, &(struct tenshm_bytes){"k", 1}, 1, TIMEOUT));
     TSM_TRY(tenshm_dict_clear(dict, TIMEOUT));
     return expect_payload(buffer, entry.size);
 }

@@ -96,9 +96,13 @@ static int stage_all(struct tenshm_dict *dict, struct dict_update *update)
 static int count_insertions(struct tenshm_dict *dict, const struct dict_update *update,
                             uint64_t *out)
 {
-    *out = tsm_min(update->count, update->removal_count); /* A removed key may come back. */
+    /* If there is room even for all of them, we need not look up which are new. */
+    bool all_fit = has_room_for(&update->table, update->count);
+    *out = all_fit ? 0 : tsm_min(update->count, update->removal_count); /* Removed, and back. */
     for (size_t i = 0; i < update->count; i++) {
         const struct tenshm_item *item = &update->items[i];
+        if (all_fit && !item->labels_seen)
+            continue;
         struct dict_lookup lookup;
         int found = find(dict, item->key, &lookup);
         TSM_TRY(found);
@@ -114,8 +118,8 @@ static int prepare_table(struct tenshm_dict *dict, struct dict_update *update)
 {
     struct dict_table *table = &update->table;
     uint64_t insertions;
-    TSM_TRY(count_insertions(dict, update, &insertions));
     TSM_TRY(dict_current_table(dict, table));
+    TSM_TRY(count_insertions(dict, update, &insertions));
     if (!has_room_for(table, insertions)) {
         TSM_TRY(tsm_dict_rebuild(dict, table, insertions));
         TSM_TRY(dict_current_table(dict, table));

@@ -17,8 +17,7 @@ int tsm_dict_lock_slowly(struct tenshm_dict *dict, double timeout);
 /* Gives DICT_LOCK_TAKEN, DICT_LOCK_NESTED or an error. */
 TSM_HOT int lock(struct tenshm_dict *dict, double timeout)
 {
-    if (LIKELY(tsm_channel_has_joined(&dict->channel) && !LOAD(dict->shared->lock, relaxed) &&
-               try_lock(dict, 0)))
+    if (LIKELY(tsm_channel_has_joined(&dict->channel) && try_lock(dict, 0)))
         return DICT_LOCK_TAKEN;
     return tsm_dict_lock_slowly(dict, timeout);
 }

@@ -33,11 +33,13 @@ static const void *copy_to(char **next, const void *data, size_t size)
 static char *add_item(struct batch *batch, const struct tenshm_item *named, size_t count,
                       size_t size)
 {
-    if ((batch->count & (batch->count - 1)) == 0) { /* It grows at 0 and at each power of two. */
-        void *items = PyMem_Realloc(batch->items, (2 * batch->count + 1) * sizeof(*batch->items));
+    if (batch->count == batch->capacity) {
+        size_t capacity = 2 * batch->count + 4;
+        void *items = PyMem_Realloc(batch->items, capacity * sizeof(*batch->items));
         if (!items)
             return (char *)PyErr_NoMemory();
         batch->items = items;
+        batch->capacity = capacity;
     }
     size_t cursor_size = named->labels_seen ? sizeof(*named->labels_seen) : 0;
     struct tenshm_bytes *pieces = PyMem_Malloc(count * sizeof(*pieces) + cursor_size +

@@ -7,7 +7,7 @@ struct batch {
     struct handle *handle;
     /* Each item's `pieces` start an allocation that also has its key, label and small contents. */
     struct tenshm_item *items;
-    size_t count;
+    size_t count, capacity;
     PyObject *owners; /* These three lists are NULL until needed. This one has large contents. */
     PyObject *new_loans, *old_loans; /* Packed values. The new ones end unless they are stored. */
 };

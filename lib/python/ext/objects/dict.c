@@ -159,7 +159,29 @@ struct key_change {
     double timeout;
 };
 
-/* This writes only over the version whose loans it has read, and gives -EAGAIN for any other. */
+static int write_item(struct handle *handle, const struct tenshm_item *item, uint64_t expected,
+                      double timeout)
+{
+    if (item->pieces)
+        return tenshm_dict_swap(handle->pointer, item, expected, timeout);
+    return tenshm_dict_delete(handle->pointer, item->key.data, item->key.size, expected, timeout);
+}
+
+/* Write over any value that has no loans, or give -EAGAIN. This needs no GIL. */
+static int write_unless_lending(struct handle *handle, const struct tenshm_item *item,
+                                double timeout)
+{
+    int code = tenshm_dict_lock(handle->pointer, timeout);
+    if (code < 0)
+        return code;
+    struct tenshm_entry entry = {0};
+    bool is_lending = probe(handle, item->key, &entry) == 0 && entry.tag == TAG_LENDING;
+    code = is_lending ? -EAGAIN : write_item(handle, item, TENSHM_ANY_VERSION, 0);
+    tenshm_dict_unlock(handle->pointer);
+    return code;
+}
+
+/* This never writes over a value whose loans it has not read, and gives -EAGAIN instead. */
 static int try_change(struct handle *handle, const struct key_change *change)
 {
     NEW_ITEM(new);
@@ -167,19 +189,22 @@ static int try_change(struct handle *handle, const struct key_change *change)
     uint64_t version;
     if (!set_item_key(&handle->ob_base, change->key, &new))
         return RAISED;
-    struct tenshm_bytes key = new.item.key;
-    int code = find_loans(handle, key, &version, &lending);
-    if (code < 0 || (change->expected != TENSHM_ANY_VERSION && version != change->expected))
+    bool is_conditional = change->expected != TENSHM_ANY_VERSION;
+    int code = find_loans(handle, new.item.key, &version, &lending);
+    if (code < 0 || (is_conditional && version != change->expected))
         return code < 0 ? code : -EAGAIN;
     if (change->value) {
         new.item.pieces = change->value->pieces;
         new.item.count = change->value->count;
         new.item.tag = change->value->tag;
     }
-    code = TRY_THEN_WAIT(
-        handle, change->timeout, -ETIMEDOUT,
-        change->value ? tenshm_dict_swap(handle->pointer, &new.item, version, SLICE)
-                      : tenshm_dict_delete(handle->pointer, key.data, key.size, version, SLICE));
+    code = write_item(handle, &new.item, version, 0);
+    if ((code == -ETIMEDOUT || code == -EAGAIN) && !is_conditional && !lending)
+        return WAIT(handle, change->timeout, -ETIMEDOUT,
+                    write_unless_lending(handle, &new.item, SLICE));
+    if (code == -ETIMEDOUT)
+        code = WAIT(handle, change->timeout, -ETIMEDOUT,
+                    write_item(handle, &new.item, version, SLICE));
     if (code == 0 && lending)
         end_loans(lending, TAG_LENDING);
     return code;

@@ -19,6 +19,7 @@ from .proxy import Proxy
 
 _T = TypeVar("_T")
 _STATE = "state"
+_ENDED = "ended"
 
 
 def _deadline(timeout: float | None) -> float:
@@ -175,6 +176,9 @@ class Barrier(Proxy):
     # party that is calling the action, or 0. A round ends when it is passed, reset or aborted.
     # The failures map each round that was not passed to the number of its parties that have yet to
     # find that out.
+    #
+    # Parties wait on the key _ENDED, which is written after each round, so that the arrivals of the
+    # others do not disturb them. They look at the state now and then in case its writer was killed.
     def __init__(
         self, parties: int, action: Callable[[], object] | None = None, timeout: float | None = None
     ) -> None:
@@ -201,15 +205,16 @@ class Barrier(Proxy):
     def wait(self, timeout: float | None = None) -> int:
         shared = self._shared
         while True:
+            ended = shared._read(_ENDED, None)[1]
             (this_round, arrived, runner, broken, failures), version = shared._read(_STATE, None)
             index: int = arrived
             if broken:
                 raise threading.BrokenBarrierError
             if runner:
-                self._await_action(this_round, runner, version)
+                self._await_action(this_round, runner, ended)
             elif index + 1 < self._parties:
                 if shared._swap(_STATE, (this_round, index + 1, 0, False, failures), version):
-                    self._await_end(this_round, self._timeout if timeout is None else timeout)
+                    self._await_end(this_round, ended, self._timeout if timeout is None else timeout)
                     return index
             elif self._has_action:
                 state = this_round, index + 1, shared._member(), False, failures
@@ -217,32 +222,38 @@ class Barrier(Proxy):
                     self._run_action(this_round)
                     return index
             elif shared._swap(_STATE, (this_round + 1, 0, 0, False, failures), version):
-                shared._wake(True)
+                self._announce_end()
                 return index
 
-    def _await_action(self, this_round: int, runner: int, version: int) -> None:
-        changed = self._shared._wait(_STATE, version, CHECK_SECONDS)
+    def _announce_end(self) -> None:
+        self._shared[_ENDED] = None
+        self._shared._wake(True)
+
+    def _await_action(self, this_round: int, runner: int, ended: int) -> None:
+        changed = self._shared._wait(_ENDED, ended, CHECK_SECONDS)
         if not changed and not self._shared._is_alive(runner):
             self._end_round(this_round, passed=False, broken=True)
 
-    def _await_end(self, this_round: int, timeout: float | None) -> None:
-        shared, deadline = self._shared, _deadline(timeout)
+    def _await_end(self, this_round: int, ended: int, timeout: float | None) -> None:
+        shared, deadline, runner = self._shared, _deadline(timeout), 0
         while True:
-            (current, _, runner, _, failures), version = shared._read(_STATE, None)
-            if current != this_round:
-                break
             if runner:  # everyone has arrived, so the timeout no longer applies
-                self._await_action(this_round, runner, version)
+                self._await_action(this_round, runner, ended)
+            elif timeout is None:
+                shared._wait(_ENDED, ended, CHECK_SECONDS)
             elif left := _seconds_until(deadline):
-                shared._wait(_STATE, version, left)
+                shared._wait(_ENDED, ended, min(left, CHECK_SECONDS))
             else:
                 self._end_round(this_round, passed=False, broken=True)
+            ended = shared._read(_ENDED, None)[1]
+            current, _, runner, _, failures = shared[_STATE]
+            if current != this_round:
+                break
         if this_round in failures:
             self._raise_failure(this_round)
 
     def _run_action(self, this_round: int) -> None:
         try:
-            self._shared._wake(True)  # so that the others start to check that we are alive
             self._shared["action"]()
         except BaseException:
             self._end_round(this_round, passed=False, broken=True)
@@ -260,7 +271,7 @@ class Barrier(Proxy):
             if arrived and not passed:
                 failures[current] = arrived
             if self._shared._swap(_STATE, (current + 1, 0, 0, broken, failures), version):
-                self._shared._wake(True)
+                self._announce_end()
                 return True
 
     def _acknowledge(self, failed_round: int) -> None:

@@ -18,6 +18,9 @@ class Proxy:
     ) -> Any:
         return getattr(self, methodname)(*args, **kwds or {})
 
+    def __deepcopy__(self, memo: object) -> Any:
+        raise TypeError(f"a Manager's {type(self).__name__} cannot be copied; pass it as it is")
+
 
 class Copyable(Proxy):
     """An object that holds data. Its deep copy is an ordinary object, which is not shared."""
