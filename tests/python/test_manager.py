@@ -180,8 +180,10 @@ def test_list_does_what_the_standard_one_does(standard, seed):
     theirs, ours = (manager.list(range(5)) for manager in (standard, tenshm.Manager()))
     for call in map(operation, range(1000)):
         compare(theirs, ours, [call, ("__getitem__", [slice(None)], {})])
-    theirs *= 2
-    ours *= 2
+    theirs *= 300
+    ours *= 300
+    searches = [("append", [-1], {}), *(("index", [-1, start], {}) for start in (0, 7, -1))]
+    compare(theirs, ours, searches)
     assert list(reversed(ours)) == list(reversed(theirs)) and list(ours) == theirs[:]
     assert copy.deepcopy(ours) == copy.deepcopy(theirs) != ours
 

@@ -181,21 +181,33 @@ static enum item numpy_item(PyTypeObject *type)
     return 0;
 }
 
-/* A buffer's format leaves out the metadata of its dtype, so only pickle can send that. */
-static bool has_plain_dtype(PyObject *array)
+/*
+ * Get an array's buffer and give its dtype, or 0 if only pickle can send it. NumPy is slow to write
+ * out a buffer's format, so the dtype objects that have been seen are remembered.
+ */
+static enum tenshm_dtype get_buffer(PyObject *array, Py_buffer *buffer)
 {
-    static PyObject *name, *last_plain;
+    static PyObject *name, *seen[TENSHM_F64 + 1];
     if (!name && !(name = PyUnicode_InternFromString("dtype")))
-        return false;
-    OWNED PyObject *dtype = PyObject_GetAttr(array, name);
-    if (!dtype || dtype == last_plain)
+        return 0;
+    OWNED PyObject *object = PyObject_GetAttr(array, name);
+    enum tenshm_dtype dtype = TENSHM_F64;
+    while (dtype && seen[dtype] != object)
+        dtype--;
+    if (!object ||
+        PyObject_GetBuffer(array, buffer, PyBUF_C_CONTIGUOUS | (dtype ? 0 : PyBUF_FORMAT)) < 0) {
+        PyErr_Clear();
+        return 0;
+    }
+    if (dtype)
         return dtype;
-    OWNED PyObject *metadata = PyObject_GetAttrString(dtype, "metadata");
-    if (metadata != Py_None)
-        return false;
-    Py_XDECREF(last_plain);
-    last_plain = TSM_TAKE(dtype);
-    return true;
+    OWNED PyObject *metadata = PyObject_GetAttrString(object, "metadata"); /* No format has it. */
+    dtype = metadata == Py_None ? buffer_dtype(buffer) : 0;
+    if (dtype && dtype < TSM_COUNT(seen)) {
+        Py_XDECREF(seen[dtype]);
+        seen[dtype] = TSM_TAKE(object);
+    }
+    return dtype;
 }
 
 static bool put_array(struct item_writer *writer, PyObject *array, enum item item)
@@ -203,14 +215,8 @@ static bool put_array(struct item_writer *writer, PyObject *array, enum item ite
     static const char padding[ITEM_ALIGNMENT];
     struct message *message = writer->message;
     TSM_CLEANUP(PyBuffer_Release) Py_buffer buffer = {0};
-    if (PyObject_GetBuffer(array, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) {
-        PyErr_Clear();
-        return false;
-    }
-    enum tenshm_dtype dtype = buffer_dtype(&buffer);
-    bool ok = dtype && buffer.ndim <= TENSHM_MAX_DIMS &&
-              (item == ITEM_SCALAR || has_plain_dtype(array)) &&
-              is_first_reference(writer, array) &&
+    enum tenshm_dtype dtype = get_buffer(array, &buffer);
+    bool ok = dtype && buffer.ndim <= TENSHM_MAX_DIMS && is_first_reference(writer, array) &&
               put_raw(message, (uint8_t[]){item, dtype, buffer.ndim}, 3);
     for (int i = 0; ok && i < buffer.ndim; i++)
         ok = put_count(message, buffer.shape[i]);

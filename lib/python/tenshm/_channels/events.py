@@ -214,7 +214,9 @@ class Barrier(Proxy):
                 self._await_action(this_round, runner, ended)
             elif index + 1 < self._parties:
                 if shared._swap(_STATE, (this_round, index + 1, 0, False, failures), version):
-                    self._await_end(this_round, ended, self._timeout if timeout is None else timeout)
+                    self._await_end(
+                        this_round, ended, self._timeout if timeout is None else timeout
+                    )
                     return index
             elif self._has_action:
                 state = this_round, index + 1, shared._member(), False, failures

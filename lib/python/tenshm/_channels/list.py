@@ -11,6 +11,8 @@ from .. import _core
 from .channel import Channel
 from .proxy import Copyable
 
+_SEARCH_LENGTH = 256
+
 
 class List(Channel, Copyable, _core.List):
     """A list that any number of processes use at once. Each method is atomic.
@@ -70,10 +72,21 @@ class List(Channel, Copyable, _core.List):
         return self.copy().count(value)
 
     def index(self, value: Any, start: int = 0, stop: int = sys.maxsize, /) -> int:
-        return self.copy().index(value, start, stop)
+        index = self._locked(self._find, value, slice(start, stop))
+        if index is None:
+            raise ValueError(f"{value!r} is not in list")
+        return index
 
     def __contains__(self, value: object) -> bool:
-        return value in self.copy()
+        return self._locked(self._find, value, slice(None)) is not None
+
+    def _find(self, value: object, where: slice) -> int | None:
+        """Search a part at a time, so that the items after a match are not read."""
+        start, stop, _ = where.indices(len(self))
+        for first in range(start, stop, _SEARCH_LENGTH):
+            if value in (items := self[first : min(first + _SEARCH_LENGTH, stop)]):
+                return first + list.index(items, value)
+        return None
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self.copy()[::-1])
