@@ -22,8 +22,8 @@ AC_SEARCH_LIBS([shm_open], [rt])
 
 PKG_CHECK_MODULES([JANSSON], [jansson >= 2.13], [],
   [AC_MSG_ERROR([jansson 2.13 or later was not found; install libjansson-dev and pkg-config])])
-PKG_CHECK_MODULES([FORMATS], [zlib liblz4 libzip], [],
-  [AC_MSG_ERROR([zlib, LZ4 or libzip was not found; install zlib1g-dev, liblz4-dev and libzip-dev])])
+PKG_CHECK_MODULES([FORMATS], [zlib liblz4 libzstd libzip], [],
+  [AC_MSG_ERROR([zlib, LZ4, zstd or libzip was not found; install zlib1g-dev, liblz4-dev, libzstd-dev and libzip-dev])])
 PKG_CHECK_MODULES([OPENBLAS], [openblas], [have_openblas=yes], [have_openblas=no])
 AM_CONDITIONAL([HAVE_OPENBLAS], [test "$have_openblas" = yes])
 PKG_CHECK_MODULES([CHECK], [check >= 0.15], [have_check=yes], [have_check=no])

@@ -506,7 +506,10 @@ const struct tenshm_array *tenshm_dataset_arrays(const struct tenshm_dataset *da
 const struct tenshm_array *tenshm_dataset_array(const struct tenshm_dataset *dataset,
                                                 const char *name);
 
-/** The metadata that the dataset was declared with, without the library's own keys. */
+/**
+ * The metadata that the dataset was declared with. Of the library's own keys it has only
+ * "tenshm.column.NAME" and "tenshm.row", which a copy of the dataset needs (see docs/formats.md).
+ */
 const struct tenshm_note *tenshm_dataset_metadata(const struct tenshm_dataset *dataset,
                                                   size_t *count);
 
@@ -520,6 +523,17 @@ const char *tenshm_dataset_note(const struct tenshm_dataset *dataset, const char
  * dataset is writable, writes through it do reach the dataset.
  */
 int tenshm_dataset_private_view(struct tenshm_dataset *dataset, const void *data, void **out);
+
+/**
+ * Map `size` bytes of a host dataset, from `data` on, copy-on-write. Unlike a private view, each
+ * such mapping is separate from all others. It does not follow a refresh of weights.
+ * @param out Receives the place of `data` in the mapping, which lasts until it is unmapped.
+ */
+int tenshm_dataset_map_private(struct tenshm_dataset *dataset, const void *data, size_t size,
+                               void **out);
+
+/** Undo tenshm_dataset_map_private(), given its `*out` and its `size`. */
+void tenshm_dataset_unmap_private(void *data, size_t size);
 
 /* -- Feeding a GPU -- */
 
@@ -622,9 +636,13 @@ uint64_t tenshm_weights_latest(const struct tenshm_weights *weights);
 
 /*
  * Loading reads .npy, .npz, safetensors (or a sharded model's index), IDX, raw bytes and folders,
- * plain or inside gzip or LZ4 frames. A file's content decides its format; docs/formats.md has the
- * details and the limits. A bad file gives -EINVAL and leaves nothing behind.
+ * plain or inside gzip, LZ4 or zstd. A file's content decides its format; docs/formats.md has the
+ * details and the limits. A bad file gives -EINVAL and leaves nothing behind. In a dataset, files
+ * that have the same arrays are shards, and are joined along their rows.
  */
+
+/** A load that left out pickled members of an .npz says which under this tenshm_dataset_note(). */
+#define TENSHM_LEFT_OUT "tenshm.left_out"
 
 /** One thing to load. */
 struct tenshm_source {
@@ -632,8 +650,8 @@ struct tenshm_source {
 
     /**
      * Names the source's only array, or goes with a dot before the names of several. With NULL
-     * arrays keep their names, and one that has none is called "data". A folder gives its files as
-     * the ragged array ARRAY and their paths as ARRAY.names, or else "data" and "names".
+     * arrays keep their names, and one that has none is called "data". A folder of records gives
+     * its files as the ragged array ARRAY and their paths as ARRAY.names, or "data" and "names".
      */
     const char *array;
 
@@ -643,8 +661,35 @@ struct tenshm_source {
      */
     const char *raw;
 
+    /** Take a folder's files as records, even if they are shards or a Hugging Face model. */
+    bool as_files;
+
+    uint64_t reserved[7];
+};
+
+/** One file of a source. It is valid only during the callback. */
+struct tenshm_file {
+    const char *path;
+
+    /**
+     * "checkpoint", "parquet", "arrow" or "text" if only the Python package can read it, and
+     * otherwise NULL. A pipe is not looked into, and gives NULL.
+     */
+    const char *python_format;
+    bool compressed; /**< That format is inside gzip, LZ4 or zstd. */
+
     uint64_t reserved[8];
 };
+
+/** @return 0, or a negative errno for tenshm_source_files() to return. */
+typedef int (*tenshm_file_fn)(void *context, const struct tenshm_file *file);
+
+/**
+ * Call `on_file` for each file that a load of `source` would read, in order: a folder's shards, the
+ * shards of a model, or the source itself. A folder of records is one file, unless `as_files` is
+ * set.
+ */
+int tenshm_source_files(const struct tenshm_source *source, tenshm_file_fn on_file, void *context);
 
 /** Watches a long load or save. All zeros watches nothing. */
 struct tenshm_progress {

@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/error.h"
-
 static bool same_text(const char *a, const char *b)
 {
     return a && b ? strcmp(a, b) == 0 : a == b;
@@ -38,21 +36,4 @@ uint64_t tsm_array_row_bytes(const struct tenshm_array *array)
         if (__builtin_mul_overflow(bits, array->shape[axis], &bits))
             return UINT64_MAX;
     return bits % 8 == 0 ? bits / 8 : UINT64_MAX;
-}
-
-int tenshm_array_record(const struct tenshm_array *array, uint64_t index, const void **data,
-                        uint64_t *rows)
-{
-    if (!array->ragged || array->device != TENSHM_HOST)
-        return tsm_fail(EINVAL, "'%s' is not a ragged array on the host", array->name);
-    if (index >= array->records)
-        return tsm_fail(ERANGE, "'%s' has %" PRIu64 " records, so there is no record %" PRIu64,
-                        array->name, array->records, index);
-    int64_t first = array->offsets[index], end = array->offsets[index + 1];
-    if (first < 0 || end < first || (uint64_t)end > array->shape[0])
-        return tsm_fail(EPROTO, "the offsets of record %" PRIu64 " of '%s' lie outside its values",
-                        index, array->name);
-    *data = (const char *)array->data + (uint64_t)first * tsm_array_row_bytes(array);
-    *rows = (uint64_t)(end - first);
-    return 0;
 }

@@ -1,10 +1,11 @@
 libcommon_la_SOURCES += \
+	lib/data/array.c \
 	lib/data/layout/layout.c \
 	lib/data/layout/plan.c \
 	lib/data/layout/scan.c
 libtenshm_la_SOURCES += \
-	lib/data/array.c \
 	lib/data/dtype.c \
+	lib/data/record.c \
 	lib/data/weights.c \
 	lib/data/dataset/attach.c \
 	lib/data/dataset/dataset.c \

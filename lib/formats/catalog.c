@@ -14,6 +14,8 @@ void tsm_catalog_free(struct tsm_catalog *catalog)
     free(catalog->notes.items);
     free(catalog->inputs.items);
     free(catalog->owned.items);
+    free(catalog->file_ends.items);
+    free(catalog->left_out.items);
 }
 
 int tsm_catalog_own(struct tsm_catalog *catalog, void *object, void (*release)(void *object))
@@ -49,22 +51,23 @@ int tsm_catalog_adopt_input(struct tsm_catalog *catalog, struct tsm_input *input
     return TSM_APPEND(&catalog->inputs, input);
 }
 
-static int add_range(struct tsm_catalog *catalog, struct tsm_input_range range, bool is_offsets,
-                     uint64_t size)
+static int add_range(struct tsm_catalog *catalog, struct tsm_input_range range,
+                     const struct tenshm_array *array, bool is_offsets)
 {
     range.is_offsets = is_offsets;
     range.array = catalog->arrays.count;
-    range.size = size;
-    return size ? TSM_APPEND(&catalog->ranges, range) : 0;
+    range.size = is_offsets ? tsm_offsets_bytes(array) : tenshm_array_bytes(array);
+    range.rows = array->shape[0];
+    return range.size ? TSM_APPEND(&catalog->ranges, range) : 0;
 }
 
 int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *array,
                     struct tsm_input_range data, const struct tsm_input_range *offsets)
 {
     TSM_TRY(tsm_layout_check_count(catalog->arrays.count + 1));
-    TSM_TRY(add_range(catalog, data, false, tenshm_array_bytes(array)));
+    TSM_TRY(add_range(catalog, data, array, false));
     if (array->ragged)
-        TSM_TRY(add_range(catalog, *offsets, true, tsm_offsets_bytes(array)));
+        TSM_TRY(add_range(catalog, *offsets, array, true));
     return TSM_APPEND(&catalog->arrays, *array);
 }
 
@@ -76,6 +79,27 @@ int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array 
         return tsm_fail_corrupt("its shape is too large for any memory");
     TSM_TRY(tsm_input_expect_data(data.input, data.start, size));
     return tsm_catalog_add(catalog, array, data, &data);
+}
+
+int tsm_catalog_rename(struct tsm_catalog *catalog, size_t first_array, size_t first_note,
+                       const char *name)
+{
+    bool alone = catalog->arrays.count == first_array + 1;
+    for (size_t i = first_array; i < catalog->arrays.count; i++) {
+        const char **old = &catalog->arrays.items[i].name;
+        if (!(*old = alone ? name : tsm_catalog_sprintf(catalog, "%s.%s", name, *old)))
+            return -ENOMEM;
+    }
+    for (size_t i = first_note; i < catalog->notes.count; i++) {
+        const char **key = &catalog->notes.items[i].key;
+        if (!tsm_starts_with(*key, TSM_COLUMN_PREFIX))
+            continue;
+        *key = tsm_catalog_sprintf(catalog, TSM_COLUMN_PREFIX "%s%s%s", name, alone ? "" : ".",
+                                   alone ? "" : *key + strlen(TSM_COLUMN_PREFIX));
+        if (!*key)
+            return -ENOMEM;
+    }
+    return 0;
 }
 
 /*

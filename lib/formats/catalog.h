@@ -21,6 +21,12 @@ struct tsm_input_range {
     bool is_offsets;
     size_t array;
     uint64_t size;
+    uint64_t rows; /* The length of the array's first axis in this file. */
+    /* tsm_catalog_join() sets these, if the range is one of several that make up its array. */
+    bool is_shard;
+    uint64_t position;  /* Where its bytes go, in the joined data or offsets. */
+    uint64_t first_row; /* How many rows the shards before it have. */
+    bool is_gpu_shard;  /* Set by the fill, which can feed a GPU only whole arrays in parallel. */
 };
 
 /* An object that is released when the catalog is freed. */
@@ -37,8 +43,13 @@ struct tsm_catalog {
     TSM_LIST(struct tenshm_note) notes;
     TSM_LIST(struct tsm_input *) inputs;
     TSM_LIST(struct tsm_owned_object) owned;
-    uint64_t key;  /* A hash of which files these are, and of how they are to be loaded. */
-    bool key_only; /* The scan reads only what the key needs, and consumes no pipe. */
+    TSM_LIST(size_t) file_ends;      /* For each file, the number of arrays up to its last. */
+    TSM_LIST(const char *) left_out; /* The labels of pickled members of archives. */
+    size_t file_count;
+    uint64_t key;           /* A hash of which files these are, and of how they are to be loaded. */
+    bool key_only;          /* The scan reads only what the key needs, and consumes no pipe. */
+    tenshm_file_fn on_file; /* If set, with `key_only`, the scan tells this of each file. */
+    void *on_file_context;
 };
 
 void tsm_catalog_free(struct tsm_catalog *catalog);
@@ -71,6 +82,13 @@ int tsm_catalog_add(struct tsm_catalog *catalog, const struct tenshm_array *arra
 int tsm_catalog_add_last(struct tsm_catalog *catalog, const struct tenshm_array *array,
                          struct tsm_input_range data);
 
+/*
+ * Give `name` to the only array from `first_array` on, or put it before the names of several. The
+ * notes from `first_note` on that describe those arrays follow them.
+ */
+int tsm_catalog_rename(struct tsm_catalog *catalog, size_t first_array, size_t first_note,
+                       const char *name);
+
 /* Mix bytes, or a string that may be NULL, into the catalog's key. */
 void tsm_catalog_hash(struct tsm_catalog *catalog, const void *bytes, size_t size);
 void tsm_catalog_hash_text(struct tsm_catalog *catalog, const char *text);
@@ -92,6 +110,9 @@ int tsm_catalog_scan(struct tsm_catalog *catalog, const struct tenshm_source *so
 
 /* List the arrays of a safetensors file, which may be compressed. */
 int tsm_catalog_scan_shard(struct tsm_catalog *catalog, const char *path);
+
+/* Join the arrays of files that are shards. Call this once, after the scan. */
+int tsm_catalog_join(struct tsm_catalog *catalog);
 
 /*
  * Read every range into `to[range.array]`. If the arrays are on a GPU, they must be those of

@@ -66,7 +66,7 @@ static bool must_be_read_whole(const struct tsm_input_range *range)
 static bool is_read_in_parallel(const struct tsm_input_range *range)
 {
     enum tsm_access access = range->input->access;
-    return !must_be_read_whole(range) && !range->is_offsets &&
+    return !must_be_read_whole(range) && !range->is_offsets && !range->is_gpu_shard &&
            (access == TSM_RANDOM || (access == TSM_BY_BLOCKS && range->size >= TSM_MIB));
 }
 
@@ -96,13 +96,31 @@ static int check_offsets(const struct tenshm_array *array, const int64_t *offset
     return 0;
 }
 
+/*
+ * Copy a chunk to its place. A shard's offsets count on from the rows before it. Its first offset
+ * is left out, since that is the last one of the shard before.
+ */
+static int copy_staged(const struct tsm_input_range *range, char *to, int device, char *staging,
+                       uint64_t done, size_t size)
+{
+    size_t skip = 0;
+    if (range->is_offsets && range->is_shard) {
+        for (size_t i = 0; i < size / sizeof(uint64_t); i++)
+            ((uint64_t *)staging)[i] += range->first_row;
+        skip = done ? 0 : sizeof(uint64_t);
+    }
+    return tenshm_copy(to + done + skip, device, staging + skip, TENSHM_HOST, size - skip, NULL);
+}
+
 static int read_range(const struct fill *fill, const struct tsm_input_range *range)
 {
-    const struct tenshm_array *array = &fill->to[range->array];
-    char *to = range->is_offsets ? (char *)array->offsets : array->data;
+    struct tenshm_array in_file = fill->to[range->array], *array = &in_file;
+    in_file.shape[0] = range->rows;
+    char *to = (range->is_offsets ? (char *)array->offsets : (char *)array->data) + range->position;
+    bool is_staged = array->device != TENSHM_HOST || (range->is_offsets && range->is_shard);
     uint64_t step = must_be_read_whole(range) ? range->size : tsm_min(range->size, IN_ORDER_CHUNK);
     TSM_AUTO_FREE char *staging = NULL;
-    if (array->device != TENSHM_HOST && !(staging = malloc(step)))
+    if (is_staged && !(staging = malloc(step)))
         return tsm_fail_memory();
 
     int64_t last_offset = -1;
@@ -119,7 +137,7 @@ static int read_range(const struct fill *fill, const struct tsm_input_range *ran
             TSM_TRY(check_offsets(array, buffer, size / sizeof(int64_t), done + size == range->size,
                                   &last_offset));
         if (staging)
-            TSM_TRY(tenshm_copy(to + done, array->device, staging, TENSHM_HOST, size, NULL));
+            TSM_TRY(copy_staged(range, to, array->device, staging, done, size));
     }
     return 0;
 }
@@ -129,7 +147,7 @@ static int read_task(const struct fill *fill, const struct task *task)
     const struct tsm_input_range *range = task->range;
     if (task->count == 0)
         return read_chunk(fill, range, task->offset,
-                          (char *)fill->to[range->array].data + task->offset,
+                          (char *)fill->to[range->array].data + range->position + task->offset,
                           tsm_min(CHUNK, range->size - task->offset));
     for (size_t i = 0; i < task->count; i++)
         TSM_TRY(read_range(fill, &range[i]));
@@ -220,6 +238,8 @@ int tsm_catalog_fill(struct tsm_catalog *catalog, const struct tenshm_array *to,
     if (to->device != TENSHM_HOST &&
         !(fill.by_array = calloc(catalog->arrays.count, sizeof(const struct tsm_input_range *))))
         return tsm_fail_memory();
+    for (size_t i = 0; i < count; i++)
+        ranges[i].is_gpu_shard = ranges[i].is_shard && fill.by_array;
     qsort(ranges, count, sizeof(*ranges), compare_ranges);
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {

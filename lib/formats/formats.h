@@ -1,6 +1,6 @@
 /*
  * The interface of the module that loads and saves files. The library opens it on first use, so
- * that no other part links zlib, liblz4 or libzip.
+ * that no other part links zlib, liblz4, libzstd or libzip.
  */
 #pragma once
 
@@ -18,12 +18,10 @@ struct tsm_formats {
     __typeof__(tsm_load_weights) *load_weights;
     __typeof__(tenshm_dataset_save) *save_dataset;
     __typeof__(tenshm_array_save) *save_array;
+    __typeof__(tenshm_source_files) *source_files;
 };
 
 __typeof__(tenshm_dataset_load) tsm_load_dataset;
 __typeof__(tenshm_dataset_save) tsm_save_dataset;
 __typeof__(tenshm_array_save) tsm_save_array;
-
-/* A saved file has this metadata entry, which gives the version of tenshm's conventions. */
-#define TSM_FORMAT_KEY "tenshm.format"
-#define TSM_FORMAT_VERSION "1"
+__typeof__(tenshm_source_files) tsm_source_files;

@@ -1,5 +1,6 @@
 /* The top level of a load: it turns source files into a dataset, or into a version of weights. */
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdio.h>
 
 #include "formats/catalog.h"
@@ -10,6 +11,7 @@ struct load_job {
     const struct tenshm_source *sources;
     size_t count;
     struct tenshm_load_options options;
+    bool joins_shards; /* Weights have no rows, so files with the same arrays are no shards. */
     struct tsm_progress_counter counter;
     struct tsm_catalog catalog;
     struct tenshm_dataset *dataset;
@@ -45,13 +47,37 @@ static int check_names(const struct tsm_catalog *catalog)
     return 0;
 }
 
+static int note_left_out(struct tsm_catalog *catalog)
+{
+    enum { MAX_LISTED = 20 };
+    const char *text = "";
+    for (size_t i = 0; text && i < tsm_min(catalog->left_out.count, MAX_LISTED); i++)
+        text =
+            tsm_catalog_sprintf(catalog, "%s%s%s", text, i ? ", " : "", catalog->left_out.items[i]);
+    char *note = text ? (char *)tsm_catalog_sprintf(
+                            catalog, "left out %s%s: pickled Python objects can run code when read",
+                            text, catalog->left_out.count > MAX_LISTED ? " and more" : "")
+                      : NULL;
+    if (!note)
+        return -ENOMEM;
+    /* Metadata must be UTF-8, and a path need not be. */
+    json_auto_t *as_utf8 = json_string(note);
+    for (char *c = note; !as_utf8 && *c; c++) {
+        if (*c & 0x80)
+            *c = '?';
+    }
+    return TSM_APPEND(&catalog->notes, (struct tenshm_note){TENSHM_LEFT_OUT, note});
+}
+
 /* Scan the sources, and make the options' metadata the files' notes followed by the caller's. */
 static int list_arrays(void *context)
 {
     struct load_job *load = context;
     struct tenshm_dataset_options *options = &load->options.dataset;
     TSM_TRY(scan_sources(load));
-    TSM_TRY(check_names(&load->catalog));
+    TSM_TRY(load->joins_shards ? tsm_catalog_join(&load->catalog) : check_names(&load->catalog));
+    if (load->catalog.left_out.count)
+        TSM_TRY(note_left_out(&load->catalog));
     for (size_t i = 0; i < options->metadata_count; i++)
         TSM_TRY(TSM_APPEND(&load->catalog.notes, options->metadata[i]));
     options->metadata = load->catalog.notes.items;
@@ -127,7 +153,7 @@ int tsm_load_dataset(const char *name, const struct tenshm_source *sources, size
                      const struct tenshm_load_options *options, double timeout,
                      struct tenshm_dataset **out)
 {
-    struct load_job request = {name, sources, count};
+    struct load_job request = {name, sources, count, .joins_shards = true};
     if (options)
         request.options = *options;
     char key[17] = "";
@@ -139,6 +165,15 @@ int tsm_load_dataset(const char *name, const struct tenshm_source *sources, size
     TSM_TRY(check_matches_request(&request, dataset));
     *out = TSM_TAKE(dataset);
     return 0;
+}
+
+int tsm_source_files(const struct tenshm_source *source, tenshm_file_fn on_file, void *context)
+{
+    struct tsm_progress_counter counter = {0};
+    TSM_CLEANUP(tsm_catalog_free)
+    struct tsm_catalog catalog = {&counter, .key_only = true, .on_file = on_file,
+                                  .on_file_context = context};
+    return tsm_catalog_scan(&catalog, source);
 }
 
 struct version_load {

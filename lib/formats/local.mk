@@ -9,10 +9,14 @@ tenshm_formats_la_SOURCES = \
 	lib/formats/input/lz4-stream.c \
 	lib/formats/input/memory.c \
 	lib/formats/input/spool.c \
+	lib/formats/input/zstd.c \
+	lib/formats/join.c \
 	lib/formats/load.c \
 	lib/formats/module.c \
 	lib/formats/progress.c \
 	lib/formats/readers/detect.c \
+	lib/formats/readers/folder-kind.c \
+	lib/formats/readers/folder-list.c \
 	lib/formats/readers/folder.c \
 	lib/formats/readers/idx.c \
 	lib/formats/readers/npy-header.c \

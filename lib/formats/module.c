@@ -8,4 +8,5 @@ TSM_MODULE(struct tsm_formats) = {
     .load_weights = tsm_load_weights,
     .save_dataset = tsm_save_dataset,
     .save_array = tsm_save_array,
+    .source_files = tsm_source_files,
 };

@@ -104,9 +104,11 @@ int tsm_segment_map(const struct tsm_segment *segment, uint64_t offset, uint64_t
                      out);
 }
 
-int tsm_segment_map_private(const struct tsm_segment *segment, uint64_t size, void **out)
+int tsm_segment_map_private(const struct tsm_segment *segment, uint64_t offset, uint64_t size,
+                            void **out)
 {
-    return map_range(segment, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, out);
+    return map_range(segment, offset, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     out);
 }
 
 int tsm_segment_map_over(const struct tsm_segment *segment, void *address, uint64_t size,
@@ -114,7 +116,7 @@ int tsm_segment_map_over(const struct tsm_segment *segment, void *address, uint6
 {
     /* Map it elsewhere first, because a MAP_FIXED that fails may leave a hole. */
     void *fresh;
-    TSM_TRY(private ? tsm_segment_map_private(segment, size, &fresh)
+    TSM_TRY(private ? tsm_segment_map_private(segment, 0, size, &fresh)
                     : tsm_segment_map(segment, 0, size, false, &fresh));
     if (mremap(fresh, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address) != MAP_FAILED)
         return 0;

@@ -111,7 +111,8 @@ int tsm_segment_create_mapped(struct tsm_segment *segment, const struct tsm_name
                               void **out);
 
 /* A copy-on-write mapping of the first `size` bytes. */
-int tsm_segment_map_private(const struct tsm_segment *segment, uint64_t size, void **out);
+int tsm_segment_map_private(const struct tsm_segment *segment, uint64_t offset, uint64_t size,
+                            void **out);
 
 /* Returns -EPROTO, saying that the object's contents make no sense. */
 int tsm_segment_damaged(const struct tsm_segment *segment);

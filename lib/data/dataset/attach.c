@@ -54,7 +54,7 @@ static int read_header(struct tenshm_dataset *dataset)
     bool on_gpu = *(const uint64_t *)dataset->base == TSM_MAGIC;
     TSM_TRY(on_gpu ? read_device_header(dataset) : read_host_header(dataset));
     const char *layout = tsm_layout_note(&dataset->layout, TSM_LAYOUT_NOTE);
-    if (!layout || strcmp(layout, TSM_TEXT(TSM_DATASET_LAYOUT)) != 0)
+    if (!layout || !tsm_version_is_known(layout))
         return tsm_fail(EPROTO, "'%s' was not made by this version of tenshm; load it again",
                         segment->name.text);
     return 0;

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "core/error.h"
 
@@ -77,7 +78,7 @@ static int map_private(struct tenshm_dataset *dataset)
     const struct tsm_segment *segment = &dataset->segment;
     void **base = (void **)&dataset->private_base;
     return dataset->writable ? tsm_segment_map(segment, 0, segment->size, true, base)
-                             : tsm_segment_map_private(segment, segment->size, base);
+                             : tsm_segment_map_private(segment, 0, segment->size, base);
 }
 
 int tenshm_dataset_private_view(struct tenshm_dataset *dataset, const void *data, void **out)
@@ -95,4 +96,23 @@ int tenshm_dataset_private_view(struct tenshm_dataset *dataset, const void *data
     if (code == 0)
         *out = dataset->private_base + offset;
     return code;
+}
+
+int tenshm_dataset_map_private(struct tenshm_dataset *dataset, const void *data, size_t size,
+                               void **out)
+{
+    uint64_t offset = (uintptr_t)data - (uintptr_t)dataset->base, lead = offset % tsm_page_size();
+    if (dataset->on_gpu || offset > dataset->segment.size || size == 0 ||
+        size > dataset->segment.size - offset)
+        return tsm_fail(EINVAL, "a private mapping needs some bytes of a dataset on the host");
+    void *mapping;
+    TSM_TRY(tsm_segment_map_private(&dataset->segment, offset - lead, lead + size, &mapping));
+    *out = (char *)mapping + lead;
+    return 0;
+}
+
+void tenshm_dataset_unmap_private(void *data, size_t size)
+{
+    size_t lead = (uintptr_t)data % tsm_page_size();
+    munmap((char *)data - lead, lead + size);
 }

@@ -12,8 +12,6 @@
 #include "data/layout/layout.h"
 
 #define TSM_DATASET_LAYOUT 1
-#define TSM_TEXT(number) TSM_TEXT_(number)
-#define TSM_TEXT_(number) #number
 
 #define TSM_NOTE_PREFIX "tenshm."
 #define TSM_LAYOUT_NOTE "tenshm.layout"

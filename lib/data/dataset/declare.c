@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/reserved.h"
 #include "data/dataset/dataset.h"
+#include "data/layout/json.h"
 
 enum {
     DEVICE_ALIGNMENT = 256,      /* As cudaMalloc() gives. */
@@ -21,7 +22,8 @@ static int check_options(const struct tenshm_dataset_options *options)
     for (size_t i = 0; i < options->metadata_count; i++) {
         const char *key = options->metadata[i].key;
         if (key && strncmp(key, TSM_NOTE_PREFIX, strlen(TSM_NOTE_PREFIX)) == 0 &&
-            strcmp(key, TSM_KEY_NOTE) != 0)
+            strcmp(key, TSM_KEY_NOTE) != 0 && strcmp(key, TENSHM_LEFT_OUT) != 0 &&
+            !tsm_key_describes_table(key))
             return tsm_fail(EINVAL, "metadata keys that start with '" TSM_NOTE_PREFIX
                                     "' are the library's own; choose another");
     }
@@ -50,9 +52,14 @@ static int choose_device(const struct tenshm_dataset_options *options, int *devi
 
 static int plan(struct tenshm_dataset *dataset, const struct tsm_dataset_spec *spec)
 {
-    static const struct tenshm_note ours[] = {{TSM_LAYOUT_NOTE, TSM_TEXT(TSM_DATASET_LAYOUT)},
-                                              {TSM_WRITABLE_NOTE, "1"}};
-    size_t count = spec->options.metadata_count, added = dataset->flags & TENSHM_WRITABLE ? 2 : 1;
+    size_t count = spec->options.metadata_count, added = 0;
+    const char *version = tsm_notes_version(spec->options.metadata, count);
+    struct tenshm_note ours[3];
+    ours[added++] = (struct tenshm_note){TSM_LAYOUT_NOTE, version};
+    if (dataset->flags & TENSHM_WRITABLE)
+        ours[added++] = (struct tenshm_note){TSM_WRITABLE_NOTE, "1"};
+    if (strcmp(version, "1") != 0) /* An older release must refuse a copy of the file too. */
+        ours[added++] = (struct tenshm_note){TSM_FORMAT_KEY, version};
     TSM_AUTO_FREE struct tenshm_note *notes =
         tsm_notes_join(spec->options.metadata, count, ours, added);
     if (!notes)

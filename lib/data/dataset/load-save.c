@@ -38,6 +38,12 @@ int tenshm_weights_load(const char *name, const struct tenshm_source *sources, s
     CALL_FORMATS(load_weights, name, sources, count, options, tsm_weights_put, out);
 }
 
+int tenshm_source_files(const struct tenshm_source *source, tenshm_file_fn on_file, void *context)
+{
+    TSM_TRY(check_load(source, 1, NULL));
+    CALL_FORMATS(source_files, source, on_file, context);
+}
+
 int tenshm_dataset_save(const struct tenshm_dataset *dataset, const char *path,
                         const struct tenshm_progress *progress)
 {

@@ -10,6 +10,8 @@
 #define TSM_METADATA "__metadata__"
 #define TSM_RAGGED_PREFIX "tenshm.ragged."
 #define TSM_NUMPY_PREFIX "tenshm.numpy."
+#define TSM_COLUMN_PREFIX "tenshm.column."
+#define TSM_ROW_KEY "tenshm.row"
 #define TSM_VALUES_SUFFIX ".values"
 #define TSM_OFFSETS_SUFFIX ".offsets"
 
@@ -33,6 +35,15 @@ static inline bool tsm_ends_with(const char *text, const char *suffix)
 static inline bool tsm_key_describes_array(const char *key)
 {
     return tsm_starts_with(key, TSM_RAGGED_PREFIX) || tsm_starts_with(key, TSM_NUMPY_PREFIX);
+}
+
+/*
+ * Whether a note says how the Python package puts arrays together, as columns or as rows. The
+ * library carries these along as it does a user's, and they need version 2 of the conventions.
+ */
+static inline bool tsm_key_describes_table(const char *key)
+{
+    return tsm_starts_with(key, TSM_COLUMN_PREFIX) || strcmp(key, TSM_ROW_KEY) == 0;
 }
 
 /* Whether JSON writes this character of a string as it is, and it needs no check as UTF-8. */

@@ -205,7 +205,8 @@ static int list_notes(struct tsm_layout *layout, bool ours)
     json_object_foreach (layout->metadata, key, value) {
         if (!json_is_string(value))
             return tsm_fail(EINVAL, "the metadata \"%.200s\" is not a string", key);
-        if (!tsm_key_describes_array(key) && tsm_starts_with(key, "tenshm.") == ours)
+        bool is_ours = tsm_starts_with(key, "tenshm.") && !tsm_key_describes_table(key);
+        if (!tsm_key_describes_array(key) && is_ours == ours)
             layout->notes[layout->note_count++] =
                 (struct tenshm_note){key, json_string_value(value)};
     }
@@ -234,6 +235,20 @@ int tsm_layout_finish(struct tsm_layout *layout)
     TSM_TRY(ragged > 0 ? drop_joined_offsets(layout) : ragged);
     TSM_TRY(apply_notes(layout, TSM_NUMPY_PREFIX, give_numpy_dtype));
     return tsm_layout_check_count(layout->count);
+}
+
+const char *tsm_notes_version(const struct tenshm_note *notes, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (notes[i].key && tsm_key_describes_table(notes[i].key))
+            return "2";
+    }
+    return "1";
+}
+
+bool tsm_version_is_known(const char *version)
+{
+    return strcmp(version, "1") == 0 || strcmp(version, "2") == 0;
 }
 
 void tsm_layout_free(struct tsm_layout *layout)

@@ -31,6 +31,13 @@ struct tsm_layout {
     size_t names_size, names_capacity, arrays_capacity, places_capacity, index_size;
 };
 
+/* A saved file has this note, which gives the version of tenshm's conventions. */
+#define TSM_FORMAT_KEY "tenshm.format"
+
+/* The oldest version of the conventions that can hold these notes, and whether one is known. */
+const char *tsm_notes_version(const struct tenshm_note *notes, size_t count);
+bool tsm_version_is_known(const char *version);
+
 /* Join two lists of notes. Returns NULL if memory ran out. Release the result with free(). */
 struct tenshm_note *tsm_notes_join(const struct tenshm_note *first, size_t first_count,
                                    const struct tenshm_note *second, size_t second_count);

@@ -16,14 +16,19 @@ struct file {
     struct stat status;
     struct tsm_progress_counter *counter;
     bool ended;
+    char *path; /* If set, `fd` is closed, and each read opens the file again. */
 };
 
 static int read_file(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                      size_t *got)
 {
     struct file *file = (struct file *)input;
+    TSM_AUTO_CLOSE int reopened =
+        file->path ? open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    if (file->path && reopened < 0)
+        return tsm_fail_errno("cannot open it");
     for (*got = 0; *got < size;) {
-        ssize_t count = pread(file->fd, (char *)buffer + *got, size - *got,
+        ssize_t count = pread(file->path ? reopened : file->fd, (char *)buffer + *got, size - *got,
                               file->start + (off_t)(offset + *got));
         if (count == 0)
             break;
@@ -59,9 +64,10 @@ static int verify_file(struct tsm_input *input)
 {
     struct file *file = (struct file *)input;
     struct stat now;
-    if (fstat(file->fd, &now) < 0)
+    if ((file->path ? stat(file->path, &now) : fstat(file->fd, &now)) < 0)
         return tsm_fail_errno("cannot examine it");
-    if (now.st_size != file->status.st_size || now.st_mtim.tv_sec != file->status.st_mtim.tv_sec ||
+    if (now.st_ino != file->status.st_ino || now.st_size != file->status.st_size ||
+        now.st_mtim.tv_sec != file->status.st_mtim.tv_sec ||
         now.st_mtim.tv_nsec != file->status.st_mtim.tv_nsec)
         return tsm_fail(EINVAL, "it changed while it was read; load it once it is complete");
     return 0;
@@ -69,7 +75,20 @@ static int verify_file(struct tsm_input *input)
 
 static void release_file(struct tsm_input *input)
 {
-    close(((struct file *)input)->fd);
+    struct file *file = (struct file *)input;
+    tsm_close_fd(&file->fd);
+    free(file->path);
+}
+
+int tsm_input_close_between_reads(struct tsm_input *input, const char *path)
+{
+    struct file *file = (struct file *)input;
+    if (input->access != TSM_RANDOM)
+        return 0;
+    if (!(file->path = strdup(path)))
+        return tsm_fail_memory();
+    close(tsm_take_fd(&file->fd));
+    return 0;
 }
 
 int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_counter *counter,

@@ -47,9 +47,9 @@ static int inflate_some(struct gzip *gzip, unsigned char *buffer, size_t size, s
 static int read_gzip(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                      size_t *got)
 {
-    (void)offset;
     struct gzip *gzip = (struct gzip *)input;
     for (*got = 0; *got < size;) {
+        TSM_TRY(tsm_input_check_yield(input, &gzip->compressed, offset + *got));
         TSM_TRY(tsm_read_buffer_fill(&gzip->compressed, input->base, 1));
         if (!gzip->in_member && gzip->compressed.left == 0)
             break;

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { READ_BUFFER_SIZE = 256 << 10 };
+enum { READ_BUFFER_SIZE = 256 << 10, MAX_EMPTY_MIB = 16 };
 
 void *tsm_input_new(size_t bytes, struct tsm_input kind)
 {
@@ -136,6 +136,17 @@ int tsm_prefix_error(const char *label, int code)
             *c = '?';
     }
     return tsm_fail(-code, "%s", line);
+}
+
+int tsm_input_check_yield(const struct tsm_input *input, const struct tsm_read_buffer *compressed,
+                          uint64_t produced)
+{
+    if (!input->base->base || compressed->offset <= MAX_EMPTY_MIB * TSM_MIB + 2 * produced)
+        return 0;
+    return tsm_fail(EINVAL,
+                    "it is compressed twice, and more of the inner layer unpacks to nothing than "
+                    "the limit of %d MiB; if you trust it, unpack it first",
+                    MAX_EMPTY_MIB);
 }
 
 int tsm_read_buffer_fill(struct tsm_read_buffer *reader, struct tsm_input *base, size_t wanted)

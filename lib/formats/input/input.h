@@ -122,6 +122,13 @@ static inline void tsm_read_buffer_skip(struct tsm_read_buffer *reader, size_t s
 }
 
 /*
+ * Fail if a decompressor inside another has read far more than the `produced` bytes account for. A
+ * small file could otherwise unpack to gigabytes of empty frames, and take minutes to get through.
+ */
+int tsm_input_check_yield(const struct tsm_input *input, const struct tsm_read_buffer *compressed,
+                          uint64_t produced);
+
+/*
  * The kinds of input. A function that takes `**input` replaces it with an input that wraps it. The
  * caller closes `*input` afterwards, whether or not the call succeeded.
  */
@@ -133,10 +140,16 @@ int tsm_input_open_memory(const void *bytes, size_t size, struct tsm_input **out
 int tsm_input_open_fd(int fd, const struct stat *status, struct tsm_progress_counter *counter,
                       struct tsm_input **out);
 
+/* Have an input from tsm_input_open_fd() open `path` again for each read, unless it is a pipe. */
+int tsm_input_close_between_reads(struct tsm_input *input, const char *path);
+
 /* Copy an input that is read in order to a temporary file, to learn its size or to seek in it. */
 int tsm_input_spool(struct tsm_input **input, struct tsm_progress_counter *counter);
 
 int tsm_input_gunzip(struct tsm_input **input);
+
+bool tsm_input_is_zstd(const struct tsm_input *input);
+int tsm_input_unzstd(struct tsm_input **input);
 
 bool tsm_input_is_lz4(const struct tsm_input *input);
 int tsm_input_unlz4(struct tsm_input **input);
@@ -156,3 +169,4 @@ void *tsm_input_wrap(struct tsm_input **input, size_t bytes, uint64_t ratio, str
 /* The highest compression ratios that these formats can reach. */
 #define TSM_DEFLATE_RATIO 1032
 #define TSM_LZ4_RATIO 255
+#define TSM_ZSTD_RATIO 32768

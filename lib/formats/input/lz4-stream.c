@@ -78,7 +78,6 @@ static int read_next_word(struct lz4 *lz4)
 static int read_lz4(struct tsm_input *input, uint64_t offset, void *buffer, size_t size,
                     size_t *got)
 {
-    (void)offset;
     struct lz4 *lz4 = (struct lz4 *)input;
     for (*got = 0; *got < size && lz4->state != AT_END;) {
         size_t ready = tsm_min(lz4->block_size - lz4->block_used, size - *got);
@@ -87,6 +86,7 @@ static int read_lz4(struct tsm_input *input, uint64_t offset, void *buffer, size
             lz4->block_used += ready;
             *got += ready;
         } else {
+            TSM_TRY(tsm_input_check_yield(input, &lz4->compressed, offset + *got));
             TSM_TRY(lz4->state == IN_FRAME ? decode_frame(lz4, buffer, size, got)
                                            : read_next_word(lz4));
         }

@@ -7,6 +7,8 @@
 #include "formats/readers/readers.h"
 
 enum { MAX_COMPRESSION_LAYERS = 3 };
+/* A process may have only about a thousand files open, and there may be more shards. */
+enum { MAX_OPEN_FILES = 128 };
 
 enum format { UNKNOWN, NPY, NPZ, SAFETENSORS, SHARD_INDEX, IDX };
 
@@ -49,6 +51,8 @@ static int add_decompressors(struct tsm_input **input, unsigned max_layers)
     for (unsigned i = 0; i < max_layers && !is_safetensors(*input); i++) {
         if (tsm_input_starts_with(*input, "\x1f\x8b\x08"))
             TSM_TRY(tsm_input_gunzip(input));
+        else if (tsm_input_is_zstd(*input))
+            TSM_TRY(tsm_input_unzstd(input));
         else if (tsm_input_is_lz4(*input))
             TSM_TRY(tsm_input_unlz4(input));
         else
@@ -87,6 +91,8 @@ static int open_path(struct tsm_catalog *catalog, const char *path, unsigned max
     struct tsm_file_identity identity = tsm_file_identity_of(&status);
     tsm_catalog_hash(catalog, &identity, sizeof(identity));
     TSM_TRY(tsm_input_open_fd(tsm_take_fd(&fd), &status, catalog->counter, input));
+    if (catalog->file_count++ >= MAX_OPEN_FILES && !is_stdin(path))
+        TSM_TRY(tsm_input_close_between_reads(*input, path));
     return add_decompressors(input, max_layers);
 }
 
@@ -95,12 +101,23 @@ static const char *label_of(const char *path)
     return is_stdin(path) ? "standard input" : path;
 }
 
+static int report_file(const struct tsm_catalog *catalog, const char *path, enum format format,
+                       struct tsm_input *input)
+{
+    struct tenshm_file file = {path, .compressed = input && input->base};
+    if (input && (format == UNKNOWN || format == NPZ))
+        TSM_TRY(tsm_find_python_format(input, &file.python_format));
+    return catalog->on_file(catalog->on_file_context, &file);
+}
+
 static int scan_raw(struct tsm_catalog *catalog, const struct tenshm_source *source)
 {
     struct tsm_raw raw;
     TSM_TRY(tsm_raw_parse(source->raw, &raw));
     TSM_CLEANUP(tsm_input_close_pointer) struct tsm_input *opened = NULL;
     TSM_TRY(open_path(catalog, source->path, 1, &opened));
+    if (catalog->on_file)
+        return report_file(catalog, source->path, UNKNOWN, NULL);
     if (!opened || catalog->key_only)
         return 0;
     if (raw.open_axis >= 0)
@@ -118,6 +135,8 @@ static int open_formatted(struct tsm_catalog *catalog, const char *path, enum fo
     *out = NULL;
     TSM_TRY(open_path(catalog, path, MAX_COMPRESSION_LAYERS, &opened));
     *format = opened ? format_of(opened) : UNKNOWN;
+    if (catalog->on_file && *format != SHARD_INDEX)
+        return report_file(catalog, path, *format, opened);
     if (!opened || (catalog->key_only && *format != SHARD_INDEX))
         return 0;
     if (*format == NPZ) /* A zip archive is read from its end. */
@@ -154,7 +173,7 @@ static int scan_formatted(struct tsm_catalog *catalog, const char *path)
         return 0;
     switch (format) {
     case NPY:
-        return tsm_scan_npy(catalog, input, TSM_DEFAULT_ARRAY_NAME);
+        return tsm_scan_npy(catalog, input, TSM_DEFAULT_ARRAY_NAME, &(bool){false});
     case NPZ:
         return tsm_scan_npz(catalog, input);
     case SAFETENSORS:
@@ -168,29 +187,59 @@ static int scan_formatted(struct tsm_catalog *catalog, const char *path)
     }
 }
 
-static int rename_arrays(struct tsm_catalog *catalog, size_t first, const char *name)
+static int scan_file(struct tsm_catalog *catalog, const struct tenshm_source *source)
 {
-    for (size_t i = first; i < catalog->arrays.count; i++) {
-        struct tenshm_array *array = &catalog->arrays.items[i];
-        bool alone = catalog->arrays.count == first + 1;
-        array->name = alone ? name : tsm_catalog_sprintf(catalog, "%s.%s", name, array->name);
-        if (!array->name)
-            return -ENOMEM;
+    size_t first_array = catalog->arrays.count, first_note = catalog->notes.count;
+    TSM_TRY(source->raw ? scan_raw(catalog, source) : scan_formatted(catalog, source->path));
+    if (source->array)
+        TSM_TRY(tsm_catalog_rename(catalog, first_array, first_note, source->array));
+    return TSM_APPEND(&catalog->file_ends, catalog->arrays.count);
+}
+
+static int scan_in_folder(struct tsm_catalog *catalog, const struct tenshm_source *folder,
+                          const char *name)
+{
+    struct tenshm_source file = *folder;
+    if (!(file.path = tsm_catalog_sprintf(catalog, "%s/%s", folder->path, name)))
+        return -ENOMEM;
+    if (folder->as_files)
+        return report_file(catalog, file.path, UNKNOWN, NULL);
+    tsm_catalog_hash_text(catalog, name);
+    return tsm_prefix_error(name, scan_file(catalog, &file));
+}
+
+static int scan_folder(struct tsm_catalog *catalog, const struct tenshm_source *source)
+{
+    if (source->raw)
+        return tsm_fail(EINVAL, "it is a folder, which has no raw form; load it without one");
+    TSM_AUTO_CLOSE int fd = open(source->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return tsm_fail_errno("cannot open it");
+    const char *model = source->as_files ? NULL : tsm_folder_model(fd);
+    if (model)
+        return scan_in_folder(catalog, source, model);
+
+    TSM_CLEANUP(tsm_path_list_free) struct tsm_path_list files = {0};
+    TSM_TRY(tsm_folder_list(fd, catalog->counter, &files));
+    int are_shards = source->as_files ? 0 : tsm_folder_select_shards(&files);
+    TSM_TRY(are_shards);
+    if (are_shards || (catalog->on_file && source->as_files)) {
+        for (size_t i = 0; i < files.paths.count; i++)
+            TSM_TRY(scan_in_folder(catalog, source, files.paths.items[i]));
+        return 0;
     }
-    return 0;
+    if (catalog->on_file)
+        return report_file(catalog, source->path, UNKNOWN, NULL);
+    TSM_TRY(tsm_scan_files(catalog, source, &fd, &files));
+    return TSM_APPEND(&catalog->file_ends, catalog->arrays.count);
 }
 
 static int scan_source(struct tsm_catalog *catalog, const struct tenshm_source *source)
 {
     struct stat status;
-    if (!is_stdin(source->path) && stat(source->path, &status) == 0 && S_ISDIR(status.st_mode)) {
-        if (source->raw)
-            return tsm_fail(EINVAL, "it is a folder, which has no raw form; load it without one");
-        return tsm_scan_folder(catalog, source->path, source->array);
-    }
-    size_t first = catalog->arrays.count;
-    TSM_TRY(source->raw ? scan_raw(catalog, source) : scan_formatted(catalog, source->path));
-    return source->array ? rename_arrays(catalog, first, source->array) : 0;
+    if (!is_stdin(source->path) && stat(source->path, &status) == 0 && S_ISDIR(status.st_mode))
+        return scan_folder(catalog, source);
+    return scan_file(catalog, source);
 }
 
 int tsm_catalog_scan(struct tsm_catalog *catalog, const struct tenshm_source *source)
@@ -199,5 +248,6 @@ int tsm_catalog_scan(struct tsm_catalog *catalog, const struct tenshm_source *so
         return tsm_fail(EINVAL, "a source has no path; give each one");
     tsm_catalog_hash_text(catalog, source->array);
     tsm_catalog_hash_text(catalog, source->raw);
+    tsm_catalog_hash(catalog, &source->as_files, sizeof(source->as_files));
     return tsm_prefix_error(label_of(source->path), scan_source(catalog, source));
 }

@@ -1,9 +1,8 @@
 /*
- * Reads a folder and its subfolders as two ragged arrays: the files' contents and their paths. Both
+ * Reads the files of a folder as two ragged arrays: the files' contents and their paths. Both
  * are sorted by the bytes of the paths. All files together form one input, as if they were joined
  * end to end. A file is open only during a read of it.
  */
-#include <dirent.h>
 #include <fcntl.h>
 #include <jansson.h>
 #include <limits.h>
@@ -15,120 +14,41 @@
 
 enum { FILES_PER_TASK = 256 };
 
-/* A folder found during the scan. Following `parent` reveals a loop of symbolic links. */
-struct subfolder {
-    char *prefix; /* Its path followed by a slash, or "" for the top folder. */
-    size_t parent;
-    dev_t device;
-    ino_t inode;
-};
-
 struct folder {
     struct tsm_input input;
     int fd;
     struct tsm_progress_counter *counter;
-    TSM_LIST(struct subfolder) subfolders;
-    TSM_LIST(char *) paths;
+    struct tsm_path_list files;
     struct tsm_file_identity *identities;
     int64_t *offsets;
 };
 
-TSM_DEFINE_CLEANUP(DIR, closedir)
-
 static void release_folder(struct tsm_input *input)
 {
     struct folder *folder = (struct folder *)input;
-    for (size_t i = 0; i < folder->subfolders.count; i++)
-        free(folder->subfolders.items[i].prefix);
-    for (size_t i = 0; i < folder->paths.count; i++)
-        free(folder->paths.items[i]);
-    free(folder->subfolders.items);
-    free(folder->paths.items);
+    tsm_path_list_free(&folder->files);
     free(folder->identities);
     free(folder->offsets);
     tsm_close_fd(&folder->fd);
-}
-
-static int add_entry(struct folder *folder, size_t subfolder, const struct dirent *entry)
-{
-    const char *prefix = folder->subfolders.items[subfolder].prefix;
-    TSM_AUTO_FREE char *path = malloc(strlen(prefix) + strlen(entry->d_name) + 2);
-    if (!path)
-        return tsm_fail_memory();
-    char *end = stpcpy(stpcpy(path, prefix), entry->d_name);
-    struct stat status = {.st_mode = S_IFREG};
-    if (entry->d_type != DT_REG && fstatat(folder->fd, path, &status, 0) < 0)
-        return tsm_fail_errno("cannot examine %s", path);
-    if (S_ISREG(status.st_mode))
-        return TSM_APPEND(&folder->paths, TSM_TAKE(path));
-    if (!S_ISDIR(status.st_mode))
-        return tsm_fail(EINVAL, "%s is neither a file nor a folder; move it out", path);
-    for (size_t up = subfolder; up != SIZE_MAX; up = folder->subfolders.items[up].parent) {
-        const struct subfolder *above = &folder->subfolders.items[up];
-        if (above->device == status.st_dev && above->inode == status.st_ino)
-            return tsm_fail(EINVAL, "%s is a link to a folder above it; remove the link", path);
-    }
-    stpcpy(end, "/");
-    return TSM_APPEND(&folder->subfolders,
-                      (struct subfolder){TSM_TAKE(path), subfolder, status.st_dev, status.st_ino});
-}
-
-static int list_subfolder(struct folder *folder, size_t subfolder)
-{
-    const char *path = subfolder ? folder->subfolders.items[subfolder].prefix : ".";
-    TSM_AUTO_CLOSE int fd = openat(folder->fd, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    TSM_CLEANUP(closedir_pointer) DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-    if (!listing)
-        return tsm_fail_errno("cannot list %s", path);
-    tsm_take_fd(&fd);
-    for (;;) {
-        TSM_TRY(tsm_progress_add(folder->counter, 0));
-        errno = 0;
-        const struct dirent *entry = readdir(listing);
-        if (!entry)
-            return errno ? tsm_fail_errno("cannot list %s", path) : 0;
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            TSM_TRY(add_entry(folder, subfolder, entry));
-    }
-}
-
-static int compare_paths(const void *left, const void *right)
-{
-    return strcmp(*(char *const *)left, *(char *const *)right);
 }
 
 static int identify_files(void *context, size_t task, unsigned thread)
 {
     (void)thread;
     struct folder *folder = context;
-    size_t end = tsm_min((task + 1) * FILES_PER_TASK, folder->paths.count);
+    size_t end = tsm_min((task + 1) * FILES_PER_TASK, folder->files.paths.count);
     for (size_t i = task * FILES_PER_TASK; i < end; i++) {
         struct stat status;
-        if (fstatat(folder->fd, folder->paths.items[i], &status, 0) < 0)
-            return tsm_fail_errno("cannot examine %s", folder->paths.items[i]);
+        if (fstatat(folder->fd, folder->files.paths.items[i], &status, 0) < 0)
+            return tsm_fail_errno("cannot examine %s", folder->files.paths.items[i]);
         folder->identities[i] = tsm_file_identity_of(&status);
     }
     return tsm_progress_add(folder->counter, 0);
 }
 
-static int list_files(struct folder *folder, const char *path)
+static int measure_files(struct folder *folder)
 {
-    struct stat status;
-    folder->fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder->fd < 0 || fstat(folder->fd, &status) < 0)
-        return tsm_fail_errno("cannot open it");
-    TSM_AUTO_FREE char *root = strdup("");
-    if (!root)
-        return tsm_fail_memory();
-    TSM_TRY(TSM_APPEND(&folder->subfolders,
-                       (struct subfolder){TSM_TAKE(root), SIZE_MAX, status.st_dev, status.st_ino}));
-    for (size_t i = 0; i < folder->subfolders.count; i++)
-        TSM_TRY(list_subfolder(folder, i));
-
-    size_t count = folder->paths.count;
-    if (count == 0)
-        return tsm_fail(EINVAL, "it is a folder with no files; check the path");
-    qsort(folder->paths.items, count, sizeof(char *), compare_paths);
+    size_t count = folder->files.paths.count;
     folder->identities = calloc(count, sizeof(*folder->identities));
     folder->offsets = calloc(count + 1, sizeof(*folder->offsets));
     if (!folder->identities || !folder->offsets)
@@ -151,7 +71,7 @@ static int list_files(struct folder *folder, const char *path)
 static int read_from_file(const struct folder *folder, size_t file, uint64_t offset, void *buffer,
                           size_t size)
 {
-    const char *path = folder->paths.items[file];
+    const char *path = folder->files.paths.items[file];
     TSM_AUTO_CLOSE int fd = openat(folder->fd, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     char extra;
     const struct iovec parts[] = {{buffer, size}, {&extra, 1}};
@@ -174,8 +94,8 @@ static int read_folder(struct tsm_input *input, uint64_t offset, void *buffer, s
                        size_t *got)
 {
     const struct folder *folder = (struct folder *)input;
-    const int64_t *bounds =
-        bsearch(&offset, folder->offsets, folder->paths.count, sizeof(*bounds), compare_offset);
+    const int64_t *bounds = bsearch(&offset, folder->offsets, folder->files.paths.count,
+                                    sizeof(*bounds), compare_offset);
     for (*got = 0; *got < size; bounds++) {
         uint64_t at = offset + *got, length = tsm_min((uint64_t)bounds[1] - at, size - *got);
         if (length)
@@ -206,39 +126,43 @@ static int add_records(struct tsm_catalog *catalog, const char *name, enum tensh
 
 static int add_paths(struct tsm_catalog *catalog, const struct folder *folder, const char *name)
 {
-    size_t count = folder->paths.count;
+    size_t count = folder->files.paths.count;
     int64_t *offsets = calloc(count + 1, sizeof(*offsets));
     TSM_TRY(tsm_catalog_own(catalog, offsets, free));
     enum tenshm_ragged kind = TENSHM_RAGGED_TEXT;
     for (size_t i = 0; i < count; i++) {
-        offsets[i + 1] = offsets[i] + (int64_t)strlen(folder->paths.items[i]);
-        json_auto_t *as_utf8 = json_string(folder->paths.items[i]);
+        offsets[i + 1] = offsets[i] + (int64_t)strlen(folder->files.paths.items[i]);
+        json_auto_t *as_utf8 = json_string(folder->files.paths.items[i]);
         if (!as_utf8)
             kind = TENSHM_RAGGED_BYTES;
     }
     char *text = malloc((size_t)offsets[count] + 1);
     TSM_TRY(tsm_catalog_own(catalog, text, free));
     for (size_t i = 0; i < count; i++)
-        stpcpy(text + offsets[i], folder->paths.items[i]);
+        stpcpy(text + offsets[i], folder->files.paths.items[i]);
     struct tsm_input_range values;
     TSM_TRY(add_memory_input(catalog, text, (size_t)offsets[count], &values));
     return add_records(catalog, name, kind, values, offsets, count);
 }
 
-int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *name)
+int tsm_scan_files(struct tsm_catalog *catalog, const struct tenshm_source *source, int *fd,
+                   struct tsm_path_list *files)
 {
     struct folder *folder = tsm_input_new(
         sizeof(*folder), (struct tsm_input){read_folder, release_folder, .access = TSM_RANDOM});
     if (!folder)
         return -ENOMEM;
-    folder->fd = -1;
+    const char *name = source->array;
+    folder->fd = tsm_take_fd(fd);
+    folder->files = *files;
+    *files = (struct tsm_path_list){0};
     folder->counter = catalog->counter;
-    TSM_TRY(tsm_catalog_adopt_input(catalog, &folder->input, path));
-    TSM_TRY(list_files(folder, path));
-    size_t count = folder->paths.count;
+    TSM_TRY(tsm_catalog_adopt_input(catalog, &folder->input, source->path));
+    TSM_TRY(measure_files(folder));
+    size_t count = folder->files.paths.count;
     tsm_catalog_hash(catalog, folder->identities, count * sizeof(*folder->identities));
     for (size_t i = 0; i < count; i++)
-        tsm_catalog_hash_text(catalog, folder->paths.items[i]);
+        tsm_catalog_hash_text(catalog, folder->files.paths.items[i]);
     if (catalog->key_only)
         return 0;
 

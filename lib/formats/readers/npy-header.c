@@ -129,7 +129,8 @@ static int read_type(const char **at, struct tsm_descr *out)
     char text[32] = "";
     TSM_TRY(read_string(at, text, sizeof(text)));
     const char *code = text + (text[0] && strchr("<>|=", text[0]));
-    if (*code == 'O')
+    out->has_objects = *code == 'O';
+    if (out->has_objects)
         return tsm_fail(EINVAL, "it holds pickled Python objects, which can run code when read; if "
                                 "you trust it, save it again with a numeric or string dtype");
     char *rest = text;
@@ -184,6 +185,19 @@ static int read_subarray_shape(const char **at, uint64_t *size)
     return expect(at, ")");
 }
 
+static int read_descr(const char **at, unsigned depth, struct tsm_descr *out);
+
+/* Read the type that is one part of `whole`, and the rest of its tuple. */
+// NOLINTNEXTLINE(misc-no-recursion): see read_descr().
+static int read_part(const char **at, unsigned depth, struct tsm_descr *whole,
+                     struct tsm_descr *part)
+{
+    *part = (struct tsm_descr){0};
+    int code = read_descr(at, depth + 1, part);
+    whole->has_objects = part->has_objects;
+    return code < 0 ? code : read_subarray_shape(at, &part->item_size);
+}
+
 /* Read a type string, a (type, shape) tuple, or a list of (name, type[, shape]) tuples. */
 // NOLINTNEXTLINE(misc-no-recursion): records nest, and `depth` bounds that.
 static int read_descr(const char **at, unsigned depth, struct tsm_descr *out)
@@ -194,16 +208,14 @@ static int read_descr(const char **at, unsigned depth, struct tsm_descr *out)
     *out = (struct tsm_descr){.text = *at};
     struct tsm_descr part;
     if (depth > 0 && try_take(at, "(")) {
-        TSM_TRY(read_descr(at, depth + 1, &part));
-        TSM_TRY(read_subarray_shape(at, &part.item_size));
+        TSM_TRY(read_part(at, depth, out, &part));
         out->item_size = part.item_size;
     } else if (try_take(at, "[")) {
         while (!try_take(at, "]") && out->item_size <= LARGEST_ITEM) {
             TSM_TRY(expect(at, "("));
             TSM_TRY(skip_field_name(at));
             TSM_TRY(expect(at, ","));
-            TSM_TRY(read_descr(at, depth + 1, &part));
-            TSM_TRY(read_subarray_shape(at, &part.item_size));
+            TSM_TRY(read_part(at, depth, out, &part));
             TSM_TRY(end_item(at, ']'));
             out->item_size += part.item_size;
         }

@@ -13,6 +13,7 @@ struct tsm_descr {
     unsigned swap;
     const char *text; /* The literal itself. This points into the text that was parsed. */
     size_t text_size;
+    bool has_objects; /* The parse failed at a type that is pickled. */
 };
 
 struct tsm_npy_header {

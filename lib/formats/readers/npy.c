@@ -47,7 +47,8 @@ static int make_array(struct tsm_catalog *catalog, const struct tsm_npy_header *
     return copy_descr(catalog, &header->descr, version < 3, &array->numpy_dtype);
 }
 
-int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name)
+int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name,
+                 bool *is_pickled)
 {
     unsigned char start[LENGTH_AT + 4];
     unsigned version = input->head[VERSION_AT];
@@ -63,7 +64,9 @@ int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const cha
     TSM_AUTO_FREE char *text = NULL;
     TSM_TRY(tsm_input_read_text(input, text_at, text_size, &text));
     struct tsm_npy_header header;
-    TSM_TRY(tsm_npy_parse_header(text, &header));
+    int code = tsm_npy_parse_header(text, &header);
+    *is_pickled = header.descr.has_objects;
+    TSM_TRY(code);
 
     struct tenshm_array array = {.name = name};
     TSM_TRY(make_array(catalog, &header, version, &array));

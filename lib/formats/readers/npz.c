@@ -13,6 +13,7 @@
 struct archive {
     struct tsm_input *input;
     struct tsm_free_list readers;
+    bool has_pickles;
 };
 
 struct npz_reader {
@@ -184,9 +185,11 @@ static int scan_member(struct tsm_catalog *catalog, struct archive *archive,
     if (!tsm_input_starts_with(input, TSM_NPY_MAGIC))
         return tsm_fail(EINVAL, "it is not an .npy file; unzip the archive, and load the files or "
                                 "their folder");
-    TSM_TRY(tsm_scan_npy(catalog, input, name));
+    bool is_pickled = false;
+    int code = tsm_scan_npy(catalog, input, name, &is_pickled);
     close_member(input);
-    return 0;
+    archive->has_pickles |= is_pickled;
+    return is_pickled ? TSM_APPEND(&catalog->left_out, label) : code;
 }
 
 static int scan_members(struct tsm_catalog *catalog, struct archive *archive, zip_t *zip)
@@ -219,5 +222,10 @@ int tsm_scan_npz(struct tsm_catalog *catalog, struct tsm_input *input)
     TSM_TRY(take_reader(archive, &reader));
     /* Only one thread scans, so the members can borrow this reader while it is listing them. */
     tsm_free_list_push(&archive->readers, &reader->node);
-    return scan_members(catalog, archive, reader->zip);
+    size_t first = catalog->arrays.count;
+    TSM_TRY(scan_members(catalog, archive, reader->zip));
+    if (archive->has_pickles && catalog->arrays.count == first)
+        return tsm_fail(EINVAL, "it holds only pickled Python objects, which can run code when "
+                                "read; if you trust it, save it again with numeric dtypes");
+    return 0;
 }

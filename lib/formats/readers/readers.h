@@ -6,12 +6,18 @@
 #pragma once
 
 #include "formats/catalog.h"
+#include "formats/readers/folder-list.h"
 
-int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name);
+/* `*is_pickled` is set if it fails because the file holds Python objects. */
+int tsm_scan_npy(struct tsm_catalog *catalog, struct tsm_input *input, const char *name,
+                 bool *is_pickled);
 int tsm_scan_npz(struct tsm_catalog *catalog, struct tsm_input *input);
 int tsm_scan_safetensors(struct tsm_catalog *catalog, struct tsm_input *input);
 int tsm_scan_shards(struct tsm_catalog *catalog, struct tsm_input *index, const char *path);
-int tsm_scan_folder(struct tsm_catalog *catalog, const char *path, const char *name);
+
+/* Read `files` of the open folder `*fd` as records. It may take over both, and leave them empty. */
+int tsm_scan_files(struct tsm_catalog *catalog, const struct tenshm_source *source, int *fd,
+                   struct tsm_path_list *files);
 
 bool tsm_input_is_idx(const struct tsm_input *input);
 int tsm_scan_idx(struct tsm_catalog *catalog, struct tsm_input *input);
@@ -31,3 +37,6 @@ int tsm_scan_raw(struct tsm_catalog *catalog, struct tsm_input *input, const str
 /* Fail with a message that says what the unrecognised input seems to be, and what to do with it. */
 int tsm_fail_unsupported(struct tsm_input *input);
 int tsm_fail_checkpoint(void);
+
+/* Give the name of the input's format if it is one that Python reads, and else NULL. */
+int tsm_find_python_format(struct tsm_input *input, const char **out);

@@ -4,7 +4,6 @@
  */
 #include <inttypes.h>
 
-#include "formats/formats.h"
 #include "formats/readers/npy-header.h"
 #include "formats/readers/readers.h"
 #include "formats/readers/safetensors-header.h"
@@ -51,11 +50,10 @@ int tsm_scan_safetensors(struct tsm_catalog *catalog, struct tsm_input *input)
     uint64_t start;
     TSM_TRY(read_header(input, layout, &start));
     const char *version = tsm_layout_note(layout, TSM_FORMAT_KEY);
-    if (version && strcmp(version, TSM_FORMAT_VERSION) != 0)
-        return tsm_fail(EINVAL,
-                        "it was saved in format %.20s, and this tenshm reads format " //
-                        TSM_FORMAT_VERSION "; upgrade tenshm",
-                        version);
+    if (version && !tsm_version_is_known(version))
+        return tsm_fail(
+            EINVAL, "it was saved in format %.20s, and this tenshm reads 1 and 2; upgrade tenshm",
+            version);
     TSM_TRY(tsm_input_expect_data(input, start, layout->data_size));
 
     for (size_t i = 0; i < layout->count; i++) {

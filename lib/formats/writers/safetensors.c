@@ -66,7 +66,8 @@ static int plan_header(const struct save *save, struct tsm_layout *layout)
     const struct tenshm_array *arrays = tenshm_dataset_arrays(save->dataset, &count);
     const struct tenshm_note *own = tenshm_dataset_metadata(save->dataset, &note_count);
     TSM_AUTO_FREE struct tenshm_note *notes = tsm_notes_join(
-        own, note_count, &(struct tenshm_note){TSM_FORMAT_KEY, TSM_FORMAT_VERSION}, 1);
+        own, note_count, &(struct tenshm_note){TSM_FORMAT_KEY, tsm_notes_version(own, note_count)},
+        1);
     if (!notes)
         return tsm_fail_memory();
     return tsm_layout_plan(layout, arrays, count, notes, note_count + 1, 1);
