@@ -28,10 +28,12 @@ lib_python__core_la_SOURCES = \
 	lib/python/ext/objects/form.c \
 	lib/python/ext/objects/held-jobs.c \
 	lib/python/ext/objects/list.c \
+	lib/python/ext/objects/mapping.c \
 	lib/python/ext/objects/pool.c \
 	lib/python/ext/objects/queue.c \
 	lib/python/ext/objects/ring.c \
 	lib/python/ext/objects/server.c \
+	lib/python/ext/objects/sources.c \
 	lib/python/ext/objects/strings.c \
 	lib/python/ext/objects/trainer.c \
 	lib/python/ext/objects/view.c \

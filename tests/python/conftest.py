@@ -29,3 +29,8 @@ def torch():
 @pytest.fixture
 def pandas():
     return pytest.importorskip("pandas")
+
+
+@pytest.fixture
+def pa():
+    return pytest.importorskip("pyarrow")

@@ -1,13 +1,14 @@
 import array
 import errno
 import gc
+import importlib.util
 import pickle
 import signal
 import threading
 
 import numpy as np
 import pytest
-from support import eventually, forked, names, run_forked, run_script, running_script
+from support import eventually, forked, names, run_forked, run_script
 
 import tenshm
 from tenshm import Dataset, Weights
@@ -103,14 +104,13 @@ def test_frame_becomes_its_columns(pandas):
     assert (data["text"], data["kind"]) == (["a", "bé"], ["u", "v"])
     assert np.isnan(data["x"][1])
     assert data["when"][0] == np.datetime64("2020-01-01")
-    with pytest.raises(ValueError, match="column 'text' has missing values"):
-        Dataset.create(None, pandas.DataFrame({"text": ["a", None]}))
+    assert (data.zones, data.categories("kind")) == ({"when": "CET"}, ["u", "v"])
 
 
 @pytest.mark.parametrize(
     ("value", "error", "message"),
     [
-        (["a", None], TypeError, "'x' holds NoneType, str"),
+        (["a", 1], TypeError, "'x' holds int, str"),
         ([object()], TypeError, "'x' holds Python objects"),
         (object(), TypeError, "'x' holds Python objects"),
         (
@@ -118,7 +118,7 @@ def test_frame_becomes_its_columns(pandas):
             ValueError,
             "records of 'x' may differ only in length",
         ),
-        (np.ma.array([1, 2], mask=[0, 1]), ValueError, "'x' has masked values"),
+        ([np.ma.array([1, 2], mask=[0, 1])], ValueError, "'x' has masked values"),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(name, value, error, message):
@@ -179,9 +179,9 @@ def test_view_keeps_its_memory_after_the_handle_has_gone(name):
     assert name not in names()
 
 
-def test_views_share_one_address_and_numpy_refuses_to_write(torch):
+def test_views_share_one_address_and_numpy_refuses_to_write():
     data = Dataset.create(None, {"x": np.ones(1000)})
-    assert torch.from_dlpack(data.view("x")).data_ptr() == address(data["x"]) == address(data["x"])
+    assert address(data["x"]) == address(data["x"])
     with pytest.raises(ValueError, match="read-only"):
         data["x"][0] = 2
     with pytest.raises(ValueError, match="WRITEABLE"):
@@ -195,7 +195,7 @@ def test_view_keeps_to_the_array_and_buffer_protocols():
     assert memoryview(data.view("scalar")).tolist() == 2.5
 
 
-@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable", "ignore:a tensor wrote")
 @pytest.mark.parametrize("kind", [Dataset, Weights])
 def test_write_through_torch_stays_in_the_writer(torch, kind):
     data = kind.create(None, {"x": np.ones(5000, np.float32)})
@@ -204,8 +204,59 @@ def test_write_through_torch_stays_in_the_writer(torch, kind):
     assert (kind.open(data.name)["x"] == 1).all()
 
 
+def test_write_through_torch_changes_that_tensor_alone_and_is_reported_once(torch):
+    code = """
+        import torch, warnings
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        warnings.showwarning = lambda message, *where: print("writable=True" in str(message))
+        data = tenshm.Dataset.create(None, {"x": np.ones(5000, np.float32)})
+        array, view = data["x"], data.view("x")
+        reader, writer = torch.from_dlpack(view), torch.from_dlpack(view)
+        print(reader.sum().item(), data["x"].sum())
+        writer *= 2
+        print(writer[-1].item(), reader[-1].item(), array[-1], data["x"][-1])
+        writer = torch.from_numpy(data["x"]).add_(2)
+        print(writer[-1].item(), reader[-1].item(), data["x"][-1], data[4999]["x"])
+    """
+    assert run_script(code) == "5000.0 5000.0\nTrue\n2.0 1.0 1.0 1.0\n3.0 1.0 1.0 1.0\n"
+
+
+def test_dlpack_copies_on_request():
+    data = Dataset.create(None, {"x": np.arange(3)}, writable=True)
+    copy = np.from_dlpack(data.view("x"), copy=True)
+    copy[0] = 7
+    assert (copy.tolist(), data["x"].tolist()) == ([7, 1, 2], [0, 1, 2])
+    np.from_dlpack(data.view("x"), copy=False)[0] = 9
+    assert data["x"][0] == 9
+    with pytest.raises(BufferError, match="only to the host"):
+        data.view("x").__dlpack__(dl_device=(2, 0))
+
+
+def test_takes_and_gives_tensorflow_tensors():
+    if importlib.util.find_spec("tensorflow") is None:
+        pytest.skip("needs TensorFlow")
+    code = """
+        import tensorflow as tf
+        given = {
+            "a": tf.range(3.0),
+            "b": tf.Variable([1, 2, 3]),
+            "c": tf.constant([1, 2, 3], tf.bfloat16),
+            "text": tf.constant(["a", "bc"]),
+            "ragged": tf.ragged.constant([[1], [2, 3]]),
+        }
+        data = tenshm.Dataset.create(None, given)
+        for name in "abc":
+            tensor = tf.experimental.dlpack.from_dlpack(data.view(name).__dlpack__())
+            print(tensor.dtype.name, int(tf.reduce_sum(tensor * 2)))
+        print(list(data["text"]), data["ragged"][1], tf.convert_to_tensor(data["b"]).numpy())
+    """
+    expected = "float32 6\nint32 12\nbfloat16 12\n[b'a', b'bc'] [2 3] [1 2 3]\n"
+    assert run_script(code, quiet=False) == expected
+
+
 def test_takes_and_gives_torch_tensors(torch):
-    dtypes = torch.bool, torch.int16, torch.bfloat16, torch.float8_e4m3fn, torch.complex64
+    dtypes = torch.bool, torch.int16, torch.bfloat16, torch.complex64
     tensors = {str(dtype): torch.arange(6).reshape(2, 3).to(dtype).T for dtype in dtypes}
     tensors["parameter"] = torch.nn.Parameter(torch.ones(2))
     tensors["conjugate"] = torch.tensor([1 + 2j]).conj()
@@ -215,6 +266,8 @@ def test_takes_and_gives_torch_tensors(torch):
         assert (found.dtype, found.tolist()) == (tensor.dtype, tensor.tolist())
     with pytest.raises(TypeError, match="NumPy lacks"):
         np.asarray(data["torch.bfloat16"])
+    eighths = Dataset.create(None, torch.tensor([0, 1]).to(torch.float8_e4m3fn)).view("data")
+    assert (eighths.dtype, b"".join([eighths])) == ("F8_E4M3", b"\0\x38")
 
 
 def test_takes_and_gives_jax_arrays():
@@ -263,34 +316,6 @@ def test_draft_is_published_while_forked_workers_live(name):
     with forked(lambda _: signal.pause()):
         draft.publish()
     assert name in names()
-
-
-def test_once_is_taken_over_from_a_killed_builder(name):
-    with running_script(f"tenshm.Dataset.once({name!r}, lambda: input('building'))") as builder:
-        assert builder.stdout.read(8) == "building"
-        threading.Timer(0.1, builder.kill).start()
-        assert Dataset.once(name, lambda: [2], timeout=20)["data"][0] == 2
-
-
-def test_once_builds_once_among_many(name):
-    counts = tenshm.Dict.create()
-
-    def ask(_):
-        data = Dataset.once(name, lambda: {"x": [counts.add("builds")]})
-        assert data["x"][0] == 1
-        if counts.add("opened") == 6:
-            counts["all"] = True
-        counts.wait("all", 10)
-
-    assert run_forked(ask, 6) == [0] * 6
-
-
-def test_once_passes_on_an_exception_and_checks_the_key(name):
-    with pytest.raises(ZeroDivisionError):
-        Dataset.once(name, lambda: 1 / 0)
-    with Dataset.once(name, lambda: [1], key="a"), pytest.raises(OSError, match=name) as raised:
-        Dataset.once(name, lambda: [2], key="b")
-    assert raised.value.errno == errno.ESTALE
 
 
 def test_load_and_save(name, tmp_path):

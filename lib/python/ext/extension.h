@@ -60,6 +60,8 @@ bool loans_init(PyObject *module);
 bool handle_init(PyObject *module);
 bool block_init(PyObject *module);
 bool view_init(PyObject *module);
+bool mapping_init(PyObject *module);
+bool sources_init(PyObject *module);
 bool strings_init(PyObject *module);
 bool referents_init(PyObject *module);
 bool dataset_init(PyObject *module);

@@ -123,6 +123,10 @@ PyObject *ndarray_borrow(PyObject *object, struct tenshm_array *out)
 
 static bool borrow_offsets(PyObject *object, Py_buffer *buffer, struct tenshm_array *array)
 {
+    if (PyLong_CheckExact(object)) { /* Only the number of records is known so far. */
+        array->records = PyLong_AsUnsignedLongLong(object);
+        return !PyErr_Occurred();
+    }
     if (PyObject_GetBuffer(object, buffer, PyBUF_C_CONTIGUOUS) < 0)
         return false;
     array->offsets = buffer->buf;
@@ -209,14 +213,15 @@ PyObject *array_over(const struct tenshm_array *like, PyObject *memory, size_t o
     return number ? new_ndarray(like, memory, number) : NULL;
 }
 
-static PyObject *view_allocate(const struct tenshm_array *like, void **data)
+PyObject *view_allocate(const struct tenshm_array *like, void **data)
 {
-    OWNED PyObject *memory =
-        PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)tenshm_array_bytes(like));
+    OWNED PyObject *memory = PyByteArray_FromStringAndSize(
+        NULL, (Py_ssize_t)tenshm_array_bytes(like) + FRAMEWORK_ALIGNMENT);
     if (!memory)
         return NULL;
     struct tenshm_array array = *like;
-    *data = array.data = PyByteArray_AsString(memory);
+    *data = array.data =
+        (void *)tsm_round_up((uintptr_t)PyByteArray_AsString(memory), FRAMEWORK_ALIGNMENT);
     return view_new(&array, memory, true);
 }
 

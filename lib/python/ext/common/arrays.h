@@ -36,6 +36,12 @@ const char *dtype_format(enum tenshm_dtype dtype);
 
 PyObject *shape_tuple(const struct tenshm_array *array);
 
+/* TensorFlow aborts on a tensor whose address is no multiple of this. */
+#define FRAMEWORK_ALIGNMENT 64
+
+/* A new, writable View of that dtype and shape, in private memory with that alignment. */
+PyObject *view_allocate(const struct tenshm_array *like, void **data);
+
 /* A new NumPy array of that dtype and shape, or a View if NumPy lacks the dtype. */
 PyObject *array_allocate(const struct tenshm_array *like, void **data);
 

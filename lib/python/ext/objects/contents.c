@@ -1,5 +1,6 @@
 #include "python/ext/objects/contents.h"
 
+#include "python/ext/objects/mapping.h"
 #include "python/ext/objects/view.h"
 
 bool options_parse(PyObject *tuple, struct parsed_options *out)
@@ -68,39 +69,58 @@ PyObject *dataset_notes(const struct tenshm_dataset *dataset)
     return TSM_TAKE(result);
 }
 
+PyObject *dataset_note(const struct tenshm_dataset *dataset, PyObject *key)
+{
+    const char *text;
+    return PyArg_Parse(key, "s", &text) ? Py_BuildValue("z", tenshm_dataset_note(dataset, text))
+                                        : NULL;
+}
+
 /*
- * PyTorch ignores an array's read-only flag. So a view of host memory uses a copy-on-write mapping,
- * in which a stray write neither crashes this process nor reaches another.
+ * PyTorch ignores an array's read-only flag, so a view of host memory lies in a copy-on-write
+ * mapping. Without `mapping` that is the library's, which follows a draft's publication and a
+ * refresh.
  */
 static PyObject *private_view(struct tenshm_dataset *dataset, struct tenshm_array array,
-                              PyObject *owner, bool writable)
+                              PyObject *owner, PyObject *mapping, bool writable)
 {
-    if (array.device == TENSHM_HOST && tenshm_array_bytes(&array)) {
-        int code = tenshm_dataset_private_view(dataset, array.data, &array.data);
-        if (code < 0)
-            return raise_code(code);
+    const void *original = array.data;
+    if (array.device != TENSHM_HOST || !tenshm_array_bytes(&array))
+        return view_new(&array, owner, writable);
+    if (!mapping) {
+        int code = tenshm_dataset_private_view(dataset, original, &array.data);
+        return code < 0 ? raise_code(code) : view_new(&array, owner, writable);
     }
-    return view_new(&array, owner, writable);
+    array.data = mapping_address(mapping, original);
+    struct view *view = (struct view *)view_new(&array, owner, writable);
+    if (view) {
+        view->mapping = Py_NewRef(mapping);
+        view->original = original;
+    }
+    return (PyObject *)view;
 }
 
 static PyObject *offsets_view(struct tenshm_dataset *dataset, const struct tenshm_array *array,
-                              PyObject *owner)
+                              PyObject *owner, PyObject *mapping)
 {
     struct tenshm_array offsets = {.dtype = TENSHM_I64,
                                    .ndim = 1,
                                    .shape = {array->records + 1},
                                    .data = array->offsets,
                                    .device = array->device};
-    return array->ragged ? private_view(dataset, offsets, owner, false) : Py_NewRef(Py_None);
+    return array->ragged ? private_view(dataset, offsets, owner, mapping, false)
+                         : Py_NewRef(Py_None);
 }
 
-PyObject *dataset_entry(struct tenshm_dataset *dataset, const char *name, PyObject *owner)
+PyObject *dataset_entry(struct tenshm_dataset *dataset, const char *name, PyObject *owner,
+                        PyObject *mapping)
 {
     const struct tenshm_array *array = tenshm_dataset_array(dataset, name);
     if (!array)
         return PyErr_Format(PyExc_KeyError, "%s", tenshm_error());
-    OWNED PyObject *values = private_view(dataset, *array, owner, tenshm_dataset_writable(dataset));
-    OWNED PyObject *offsets = values ? offsets_view(dataset, array, owner) : NULL;
+    OWNED PyObject *values =
+        private_view(dataset, *array, owner, mapping, tenshm_dataset_writable(dataset));
+    OWNED PyObject *offsets = values ? offsets_view(dataset, array, owner, mapping) : NULL;
     return offsets ? Py_BuildValue("sOzziO", name, values, tenshm_dtype_name(array->dtype),
                                    array->numpy_dtype, array->ragged, offsets)
                    : NULL;

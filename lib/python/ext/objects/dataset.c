@@ -1,8 +1,16 @@
 #include "python/ext/objects/dataset.h"
 
-#include "python/ext/objects/contents.h"
+#include "python/ext/objects/mapping.h"
+#include "python/ext/objects/sources.h"
 
-DEFINE_HANDLE(dataset, NULL)
+struct dataset {
+    struct handle handle;
+    PyObject *mapping; /* Where new views of a read-only dataset on the host lie. */
+};
+
+static bool set_up(struct handle *handle);
+
+DEFINE_HANDLE(dataset, set_up)
 DEFINE_CREATE(dataset, create)
 DEFINE_CREATE(dataset, declare)
 
@@ -11,75 +19,91 @@ PyObject *dataset_wrap(PyObject *type, int code, struct tenshm_dataset *dataset)
     return wrap(type, code, dataset);
 }
 
-static int declare_built(PyObject *build, const char *name,
-                         const struct tenshm_dataset_options *options, struct tenshm_dataset **out)
+static void release_with_mapping(struct handle *handle)
 {
-    OWNED PyObject *entries = PyObject_CallNoArgs(build);
-    BORROWED struct borrowed input = {0};
-    if (!entries || !borrow_entries(entries, &input))
-        return RAISED;
-    return WITHOUT_GIL(tenshm_dataset_declare(name, input.arrays, input.count, options, out));
+    Py_CLEAR(((struct dataset *)handle)->mapping);
+    release(handle);
 }
 
-static int call_build(void *build, const char *name, const struct tenshm_dataset_options *options,
+static bool set_up(struct handle *handle)
+{
+    handle->release = release_with_mapping;
+    return true;
+}
+
+/* Call build(name), which gives a filled draft, and take the library's handle away from that. */
+static int take_built(PyObject *build, const char *name, struct tenshm_dataset **out)
+{
+    OWNED PyObject *draft = PyObject_CallFunction(build, "s", name);
+    if (!draft)
+        return RAISED;
+    struct handle *handle = (struct handle *)draft;
+    if (!PyObject_TypeCheck(draft, dataset_type) || handle->users || handle->closed) {
+        PyErr_SetString(PyExc_TypeError, "expected a draft that nothing else uses");
+        return RAISED;
+    }
+    handle->closed = true;
+    *out = TSM_TAKE(handle->pointer);
+    return 0;
+}
+
+static int call_build(void *build, const char *name,
+                      const struct tenshm_dataset_options *Py_UNUSED(options),
                       struct tenshm_dataset **out)
 {
     PyGILState_STATE state = PyGILState_Ensure();
-    int code = declare_built(build, name, options, out);
+    int code = take_built(build, name, out);
     PyGILState_Release(state);
     return code;
 }
 
+/* The caller compares keys itself, so whatever has the name is given. */
 static PyObject *dataset_once(PyObject *type, PyObject *args)
 {
-    const char *name, *key;
-    PyObject *build, *settings;
+    const char *name;
+    PyObject *build;
+    struct tenshm_dataset_options options = {0};
     double timeout;
-    OPTIONS struct parsed_options options = {0};
-    if (!PyArg_ParseTuple(args, "szOOO&", &name, &key, &build, &settings, convert_timeout,
-                          &timeout) ||
-        !options_parse(settings, &options))
+    if (!PyArg_ParseTuple(args, "zOIO&", &name, &build, &options.flags, convert_timeout, &timeout))
         return NULL;
     struct tenshm_dataset *dataset = NULL;
-    int code =
-        WAIT(NULL, timeout, -ETIMEDOUT,
-             tenshm_dataset_once(name, key, call_build, build, &options.dataset, SLICE, &dataset));
+    int code = WAIT(NULL, timeout, -ETIMEDOUT,
+                    tenshm_dataset_once(name, NULL, call_build, build, &options, SLICE, &dataset));
     return wrap(type, code, dataset);
-}
-
-/* A progress callback that lets Ctrl-C cancel a long load or save. */
-static int check_signals(void *Py_UNUSED(context), uint64_t Py_UNUSED(done),
-                         uint64_t Py_UNUSED(total))
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    int code = PyErr_CheckSignals() < 0 ? RAISED : 0;
-    PyGILState_Release(state);
-    return code;
 }
 
 static PyObject *dataset_load(PyObject *type, PyObject *args)
 {
-    const char *name;
-    PyObject *files, *settings;
-    double timeout;
-    OPTIONS struct parsed_options options = {0};
-    if (!PyArg_ParseTuple(args, "zO!OO&", &name, &PyTuple_Type, &files, &settings, convert_timeout,
-                          &timeout) ||
-        !options_parse(settings, &options))
+    LOAD_REQUEST struct load_request load = {0};
+    if (!load_request_parse(args, &load))
         return NULL;
-    Py_ssize_t count = PyTuple_Size(files);
-    TSM_AUTO_FREE struct tenshm_source *sources = calloc(count + 1, sizeof(*sources));
-    if (!sources)
-        return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(files, i), "yzz", &sources[i].path, &sources[i].array,
-                              &sources[i].raw))
-            return NULL;
-    struct tenshm_load_options load = {options.dataset, {check_signals}};
     struct tenshm_dataset *dataset = NULL;
-    int code = WAIT(NULL, timeout, -ETIMEDOUT,
-                    tenshm_dataset_load(name, sources, count, &load, SLICE, &dataset));
+    int code = WAIT(
+        NULL, load.timeout, -ETIMEDOUT,
+        tenshm_dataset_load(load.name, load.sources, load.count, &load.options, SLICE, &dataset));
     return wrap(type, code, dataset);
+}
+
+/* Copy a buffer into a draft, at a byte position in an array's values or in its offsets. */
+static PyObject *dataset_write(PyObject *self, PyObject *args)
+{
+    ENTER(self);
+    const char *name;
+    int is_offsets;
+    uint64_t position;
+    TSM_CLEANUP(PyBuffer_Release) Py_buffer piece = {0};
+    if (!PyArg_ParseTuple(args, "spky*", &name, &is_offsets, &position, &piece))
+        return NULL;
+    const struct tenshm_array *array = tenshm_dataset_array(handle->pointer, name);
+    uint64_t size = 0;
+    if (array && tenshm_dataset_writable(handle->pointer))
+        size = is_offsets ? (array->records + !!array->ragged) * sizeof(int64_t)
+                          : tenshm_array_bytes(array);
+    if (!array || position > size || (uint64_t)piece.len > size - position)
+        return PyErr_Format(PyExc_ValueError, "the array '%s' grew while it was copied", name);
+    char *to = is_offsets ? (char *)array->offsets : array->data;
+    return none_or_raise(WITHOUT_GIL(
+        tenshm_copy(to + position, array->device, piece.buf, TENSHM_HOST, piece.len, NULL)));
 }
 
 static PyObject *dataset_save(PyObject *self, PyObject *file)
@@ -88,7 +112,7 @@ static PyObject *dataset_save(PyObject *self, PyObject *file)
     const char *path;
     if (!PyArg_Parse(file, "y", &path))
         return NULL;
-    struct tenshm_progress progress = {check_signals};
+    struct tenshm_progress progress = {report_progress};
     return none_or_raise(WITHOUT_GIL(tenshm_dataset_save(handle->pointer, path, &progress)));
 }
 
@@ -138,11 +162,55 @@ static PyObject *get_device(PyObject *self, PyObject *Py_UNUSED(args))
     return PyLong_FromLong(tenshm_dataset_device(handle->pointer));
 }
 
+static PyObject *get_note(PyObject *self, PyObject *key)
+{
+    ENTER(self);
+    return dataset_note(handle->pointer, key);
+}
+
+/* Give the size of the part of a host dataset that holds arrays, and where that starts. */
+static size_t find_span(const struct tenshm_dataset *dataset, const void **out)
+{
+    size_t count;
+    const struct tenshm_array *array = tenshm_dataset_arrays(dataset, &count);
+    uintptr_t start = UINTPTR_MAX, end = 0;
+    for (; count-- > 0; array++) {
+        start = tsm_min(start, (uintptr_t)array->data);
+        end = tsm_max(end, (uintptr_t)array->data + tenshm_array_bytes(array));
+        if (array->ragged) {
+            start = tsm_min(start, (uintptr_t)array->offsets);
+            end = tsm_max(end, (uintptr_t)(array->offsets + array->records + 1));
+        }
+    }
+    *out = (const void *)start;
+    return end ? end - start : 0;
+}
+
+/* A mapping that has been written is left to the views that have it, and new ones get a fresh one.
+ */
+static bool renew_mapping(struct dataset *self)
+{
+    struct tenshm_dataset *dataset = self->handle.pointer;
+    if (tenshm_dataset_writable(dataset) || tenshm_dataset_device(dataset) != TENSHM_HOST)
+        return true;
+    OWNED PyObject *old = Py_XNewRef(self->mapping);
+    int written = old ? mapping_check(old) : 1;
+    if (written <= 0)
+        return written == 0;
+    Py_CLEAR(self->mapping);
+    const void *start;
+    size_t size = find_span(dataset, &start);
+    return size == 0 || (self->mapping = mapping_new(dataset, start, size));
+}
+
 static PyObject *get_entry(PyObject *self, PyObject *key)
 {
     ENTER(self);
     const char *name;
-    return PyArg_Parse(key, "s", &name) ? dataset_entry(handle->pointer, name, self) : NULL;
+    if (!PyArg_Parse(key, "s", &name) || !renew_mapping((struct dataset *)self))
+        return NULL;
+    OWNED PyObject *mapping = Py_XNewRef(((struct dataset *)self)->mapping);
+    return dataset_entry(handle->pointer, name, self, mapping);
 }
 
 static PyMethodDef methods[] = {
@@ -151,12 +219,14 @@ static PyMethodDef methods[] = {
     {"_open", open_by_name, METH_VARARGS | METH_CLASS},
     {"_once", dataset_once, METH_VARARGS | METH_CLASS},
     {"_load", dataset_load, METH_VARARGS | METH_CLASS},
+    {"_write", dataset_write, METH_VARARGS},
     {"_save", dataset_save, METH_O},
     {"_publish", dataset_publish, METH_NOARGS},
     {"_draft_name", dataset_draft_name, METH_NOARGS},
     {"_pin", dataset_pin, METH_VARARGS},
     {"_names", get_names, METH_NOARGS},
     {"_notes", get_notes, METH_NOARGS},
+    {"_note", get_note, METH_O},
     {"_device", get_device, METH_NOARGS},
     {"_entry", get_entry, METH_O},
     {NULL},
@@ -166,6 +236,6 @@ PyTypeObject *dataset_type;
 
 bool dataset_init(PyObject *module)
 {
-    dataset_type = add_handle_type(module, "tenshm._core.Dataset", 0, methods);
-    return dataset_type;
+    dataset_type = add_handle_type(module, "tenshm._core.Dataset", sizeof(struct dataset), methods);
+    return dataset_type && mapping_init(module) && sources_init(module);
 }

@@ -2,12 +2,16 @@
  */
 #include "python/ext/objects/dlpack.h"
 
+#include "python/ext/common/arrays.h"
+#include "python/ext/objects/contents.h"
+#include "python/ext/objects/dataset.h"
+#include "python/ext/objects/mapping.h"
 #include "python/ext/objects/view.h"
 
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_COMPLEX = 5, DL_BOOL = 6 };
 enum { DL_E4M3FN = 10, DL_E4M3FNUZ, DL_E5M2, DL_E5M2FNUZ, DL_E8M0FNU };
-#define DL_READ_ONLY 1
+enum { DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
 
 struct dl_tensor {
     void *data;
@@ -167,7 +171,7 @@ static struct dl_tensor tensor_of(const struct tenshm_array *array, struct expor
     };
 }
 
-static PyObject *capsule_of(struct view *view, bool versioned)
+static PyObject *capsule_of(struct view *view, bool versioned, bool is_copy)
 {
     struct exported *exported = malloc(sizeof(*exported));
     if (!exported)
@@ -176,6 +180,7 @@ static PyObject *capsule_of(struct view *view, bool versioned)
     struct dl_tensor tensor = tensor_of(&view->array, exported);
     /* On a GPU the mapping itself refuses writes, and some consumers would refuse the flag. */
     uint64_t flags = view->writable || view->array.device ? 0 : DL_READ_ONLY;
+    flags |= is_copy ? DL_IS_COPIED : 0;
     if (versioned)
         exported->versioned =
             (struct dl_versioned){1, 1, exported, delete_versioned, flags, tensor};
@@ -195,25 +200,79 @@ PyObject *dlpack_device(PyObject *view, PyObject *Py_UNUSED(unused))
                   : Py_BuildValue("ii", DL_CPU, 0);
 }
 
+static PyObject *copy_to_host(const struct tenshm_array *array)
+{
+    struct tenshm_array like = *array;
+    like.device = TENSHM_HOST;
+    void *data;
+    OWNED PyObject *copy = view_allocate(&like, &data);
+    if (!copy)
+        return NULL;
+    int code = WITHOUT_GIL(tenshm_copy(data, TENSHM_HOST, array->data, array->device,
+                                       tenshm_array_bytes(array), NULL));
+    return code < 0 ? raise_code(code) : TSM_TAKE(copy);
+}
+
+/* The only GPU memory that the library allocates is a dataset's, so the copy is a writable one. */
+static PyObject *copy_on_gpu(const struct tenshm_array *array)
+{
+    struct tenshm_array source = {"copy", array->dtype, array->ndim, .data = array->data,
+                                  .device = array->device};
+    memcpy(source.shape, array->shape, sizeof(source.shape));
+    struct tenshm_dataset_options options = {TENSHM_WRITABLE, array->device};
+    struct tenshm_dataset *dataset = NULL;
+    int code = WITHOUT_GIL(tenshm_dataset_create(NULL, &source, 1, &options, &dataset));
+    OWNED PyObject *owner = dataset_wrap((PyObject *)dataset_type, code, dataset);
+    return owner ? view_new(tenshm_dataset_array(dataset, source.name), owner, true) : NULL;
+}
+
+/* A consumer may ignore the read-only flag, so each gets a mapping that no other view lies in. */
+static PyObject *isolate(struct view *view)
+{
+    if (!view->mapping || mappings_are_many())
+        return Py_NewRef(&view->ob_base);
+    struct tenshm_array array = view->array;
+    OWNED PyObject *mapping = mapping_new(((struct handle *)view->owner)->pointer, view->original,
+                                          tenshm_array_bytes(&array));
+    if (!mapping)
+        return NULL;
+    array.data = mapping_address(mapping, view->original);
+    struct view *isolated = (struct view *)view_new(&array, view->owner, false);
+    if (isolated)
+        isolated->mapping = TSM_TAKE(mapping);
+    return (PyObject *)isolated;
+}
+
 /* The argument `stream` is ignored: the library has finished writing before a view exists. */
 PyObject *dlpack_export(PyObject *self, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"stream", "max_version", "dl_device", "copy", NULL};
-    PyObject *stream, *version = Py_None, *device = Py_None;
-    int copy = false, major = 0, minor;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$OOOp", names, &stream, &version, &device,
+    PyObject *stream, *version = Py_None, *device = Py_None, *copy = Py_None;
+    int major = 0, minor;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$OOOO", names, &stream, &version, &device,
                                      &copy) ||
         (version != Py_None && !PyArg_Parse(version, "(ii)", &major, &minor)))
         return NULL;
     struct view *view = (struct view *)self;
+    const struct tenshm_array *array = &view->array;
     OWNED PyObject *here = dlpack_device(self, NULL);
     int moved = !here ? -1 : device != Py_None ? PyObject_RichCompareBool(device, here, Py_NE) : 0;
-    if (moved < 0)
+    int type = DL_CPU, ordinal, must_copy = moved < 0 ? -1 : PyObject_IsTrue(copy);
+    if (must_copy < 0 || (moved && !PyArg_Parse(device, "(ii)", &type, &ordinal)))
         return NULL;
-    if (copy || moved)
-        return PyErr_Format(PyExc_BufferError, "a view is exported in place; copy it afterwards");
-    if (view->array.dtype >= TSM_COUNT(codes))
+    if (moved && (type != DL_CPU || copy == Py_False))
+        return PyErr_Format(PyExc_BufferError, "a view moves only to the host, and only as a copy; "
+                                               "export it where it is, and move the tensor");
+    if (array->dtype >= TSM_COUNT(codes))
         return PyErr_Format(PyExc_BufferError, "%s elements are packed; read the view's bytes",
-                            tenshm_dtype_name(view->array.dtype));
-    return capsule_of(view, major >= 1);
+                            tenshm_dtype_name(array->dtype));
+    /* Arrays have no gaps between them, so some are less aligned than TensorFlow demands. */
+    bool is_misaligned = view->mapping && major < 1 && copy == Py_None &&
+                         (uintptr_t)array->data % FRAMEWORK_ALIGNMENT &&
+                         PyDict_GetItemString(PyImport_GetModuleDict(), "tensorflow");
+    bool is_copy = must_copy || moved || is_misaligned;
+    OWNED PyObject *exported = !is_copy                  ? isolate(view)
+                               : array->device && !moved ? copy_on_gpu(array)
+                                                         : copy_to_host(array);
+    return exported ? capsule_of((struct view *)exported, major >= 1, is_copy) : NULL;
 }

@@ -33,6 +33,7 @@ PyObject *view_new(const struct tenshm_array *array, PyObject *owner, bool writa
 static void view_dealloc(PyObject *self)
 {
     OWNED PyObject *owner = ((struct view *)self)->owner;
+    Py_XDECREF(((struct view *)self)->mapping);
     if (PyObject_TypeCheck(owner, handle_type))
         handle_leave((struct handle *)owner);
     free_instance(self);

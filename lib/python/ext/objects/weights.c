@@ -2,10 +2,21 @@
  * tenshm._core.Weights, the base of tenshm.Weights. That class has a lock, so only one thread at a
  * time uses a handle here.
  */
-#include "python/ext/objects/contents.h"
+#include "python/ext/objects/sources.h"
 
 DEFINE_HANDLE(weights, NULL)
 DEFINE_CREATE(weights, create)
+
+static PyObject *weights_load(PyObject *type, PyObject *args)
+{
+    LOAD_REQUEST struct load_request load = {0};
+    if (!load_request_parse(args, &load))
+        return NULL;
+    struct tenshm_weights *weights = NULL;
+    int code = WITHOUT_GIL(
+        tenshm_weights_load(load.name, load.sources, load.count, &load.options, &weights));
+    return wrap(type, code, weights);
+}
 
 static PyObject *weights_publish(PyObject *self, PyObject *args)
 {
@@ -49,6 +60,12 @@ static PyObject *get_notes(PyObject *self, PyObject *Py_UNUSED(args))
     return dataset_notes(tenshm_weights_describe(handle->pointer));
 }
 
+static PyObject *get_note(PyObject *self, PyObject *key)
+{
+    ENTER(self);
+    return dataset_note(tenshm_weights_describe(handle->pointer), key);
+}
+
 static PyObject *get_device(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
@@ -65,18 +82,20 @@ static PyObject *get_entry(PyObject *self, PyObject *key)
         return NULL;
     struct tenshm_dataset *dataset;
     int code = WITHOUT_GIL(tenshm_weights_map(handle->pointer, &dataset));
-    return code < 0 ? raise_code(code) : dataset_entry(dataset, name, self);
+    return code < 0 ? raise_code(code) : dataset_entry(dataset, name, self, NULL);
 }
 
 static PyMethodDef methods[] = {
     {"_create", weights_create, METH_VARARGS | METH_CLASS},
     {"_open", open_by_name, METH_VARARGS | METH_CLASS},
+    {"_load", weights_load, METH_VARARGS | METH_CLASS},
     {"_publish", weights_publish, METH_VARARGS},
     {"_refresh", weights_refresh, METH_NOARGS},
     {"_version", get_version, METH_NOARGS},
     {"_latest", get_latest, METH_NOARGS},
     {"_names", get_names, METH_NOARGS},
     {"_notes", get_notes, METH_NOARGS},
+    {"_note", get_note, METH_O},
     {"_device", get_device, METH_NOARGS},
     {"_entry", get_entry, METH_O},
     {NULL},

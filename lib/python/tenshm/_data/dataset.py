@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import atexit
+import errno
+import functools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .. import _core
-from .._handle import Loan, flags
-from .arrays import layout, named_arrays, to_entries
+from .._handle import Loan, flags, objects
+from . import columns, sources
+from .arrays import layout
+from .inputs import contents_of
 from .options import Metadata, choose_device, make_options, parse_device
+from .progress import Progress
 from .reader import ArrayReader
 from .records import Records
+from .row_form import ROW_KEY, RowForm
+from .sources import Folder, Paths
+from .sources import Path as Path
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-Path = str | os.PathLike[str]
+_KEY = "tenshm.key"
+
+atexit.register(_core.check_for_writes)
 
 
 class Dataset(ArrayReader, _core.Dataset):
@@ -27,7 +38,7 @@ class Dataset(ArrayReader, _core.Dataset):
 
     data["x"] is a NumPy view; Records for strings and ragged arrays; and a View on a GPU or for a
     dtype that NumPy lacks. As with a frame, iteration gives the names and len() counts the rows.
-    data[i] is a dict with row i of each array.
+    data[i] is a dict with row i of each array, or has the form of the rows that went in.
     """
 
     _is_draft = False
@@ -45,15 +56,20 @@ class Dataset(ArrayReader, _core.Dataset):
         keep: bool = False,
         replace: bool = False,
     ) -> Self:
-        """Copy a mapping of arrays, or a pandas frame, into shared memory.
+        """Copy a mapping of arrays, a table or a PyTorch dataset into shared memory.
 
         A name of None gets a unique one. `keep` makes the dataset live until it is removed,
         `replace` takes the name from a live object, and `public` lets other users read it.
         """
-        arrays = named_arrays(arrays)
+        contents = contents_of(arrays)
         bits = flags(keep, replace) | writable * _core.WRITABLE | public * _core.PUBLIC
-        options = make_options(bits, choose_device(device, arrays), metadata)
-        return cls._create(name, to_entries(arrays), options)
+        dataset = contents.to_draft(cls, name, bits, choose_device(device, contents.gpu), metadata)
+        try:
+            dataset._publish()
+        except BaseException:
+            dataset.close()
+            raise
+        return dataset
 
     @classmethod
     def declare(
@@ -92,22 +108,45 @@ class Dataset(ArrayReader, _core.Dataset):
         metadata: Metadata = None,
         writable: bool = False,
         keep: bool = False,
+        replace: bool = False,
     ) -> Self:
         """Open a dataset. If there is none, one of the processes that ask makes it from build().
 
-        `key` says what it is built from: finding a dataset that has another key is an error.
+        A dataset that was built from something else is an error, unless `replace` builds it again.
+        `key` says what it is built from. Without one, build's code and the values that it names do.
         """
-        bits = flags(keep, False) | writable * _core.WRITABLE
-        options = make_options(bits, parse_device(device), metadata)
-        return cls._once(name, key, lambda: to_entries(named_arrays(build())), options, timeout)
+        from .fingerprint import fingerprint
+
+        bits = flags(keep, replace) | writable * _core.WRITABLE
+        place = parse_device(device)
+        before = fingerprint(build) if key is None else ""
+
+        def make_draft(name: str) -> Dataset:
+            contents = contents_of(build())
+            # build() may change what it names, such as a cache, and is still the same build.
+            contents.notes[_KEY] = f"{before} {fingerprint(build)}" if key is None else key
+            return contents.to_draft(cls, name, bits, place, metadata)
+
+        dataset = cls._once(name, make_draft, bits, timeout)
+        found = dataset._note(_KEY)
+        if before in (found or "").split() if key is None else found == key:
+            return dataset
+        dataset.close()
+        cause = "other code or other arguments" if key is None else f"another key than {key!r}"
+        raise OSError(
+            errno.ESTALE,
+            f"{name!r} exists, but was built with {cause}; give this one a name of its own, "
+            f"replace=True to build it again, or the same key= wherever the data is the same",
+        )
 
     @classmethod
     def load(
         cls,
         name: str | None,
-        path: Path | Sequence[Path] | Mapping[str, Path],
+        path: Paths,
         *,
         raw: str | None = None,
+        folder: Folder = None,
         timeout: float | None = None,
         device: object = "cpu",
         metadata: Metadata = None,
@@ -117,15 +156,56 @@ class Dataset(ArrayReader, _core.Dataset):
         """Load files as `tenshm load` does, unless a process has loaded them under that name.
 
         `path` is one file or folder, a list of them, or a mapping from the names for their arrays.
-        `raw` reads bare elements, such as "F32:-1,28,28".
+        `raw` reads bare elements, such as "F32:-1,28,28". `folder` is "files" to take a folder's
+        files as records whatever they are, or "images" to decode them.
         """
-        if isinstance(path, Mapping):
-            sources: Any = tuple((os.fsencode(file), array, raw) for array, file in path.items())
+        files = sources.Files(sources.parse(path, raw, folder), folder)
+        bits, place = flags(keep, replace), parse_device(device)
+        if files.need_python:
+            return cls._load_in_python(name, files, bits, place, metadata, timeout)
+        with Progress("loading", only_on_terminal=True) as progress:
+            options = make_options(bits, place, metadata)
+            dataset = cls._load(name, files.sources, options, progress.show, timeout)
+        sources.warn_of_left_out(dataset)
+        return dataset
+
+    @classmethod
+    def _load_in_python(
+        cls,
+        name: str | None,
+        files: sources.Files,
+        bits: int,
+        device: int,
+        metadata: Metadata,
+        timeout: float | None,
+        must_lock: bool = False,
+    ) -> Self:
+        """Do as tenshm_dataset_load() does, for files that it cannot read."""
+        key = files.key(bits & (_core.WRITABLE | _core.PUBLIC), metadata)
+
+        def make_draft(name: str) -> Dataset:
+            contents = files.read(join_shards=True)
+            contents.notes[_KEY] = key
+            draft = contents.to_draft(cls, name, bits, device, metadata)
+            files.check_unchanged()
+            if must_lock:
+                draft.pin()
+            return draft
+
+        dataset = cls._once(name, make_draft, bits, timeout)
+        code = errno.EEXIST
+        if dataset._note(_KEY) != key:
+            code, problem = errno.ESTALE, "exists, but was built from something else"
+        elif device not in (_core.AUTO, dataset._device()):
+            problem = "is loaded already, on another device"
+        elif bits & _core.KEEP and not any(x.kept and x.id == dataset.id for x in objects()):
+            problem = "is loaded already, but only while its program runs"
         else:
-            files = [path] if isinstance(path, str | os.PathLike) else path
-            sources = tuple((os.fsencode(file), None, raw) for file in files)
-        options = make_options(flags(keep, replace), parse_device(device), metadata)
-        return cls._load(name, sources, options, timeout)
+            if must_lock:
+                dataset.pin()
+            return dataset
+        dataset.close()
+        raise OSError(code, f"{name!r} {problem}; ask to replace it")
 
     def save(self, path: Path) -> None:
         """Write a .safetensors or .safetensors.lz4 file."""
@@ -143,20 +223,61 @@ class Dataset(ArrayReader, _core.Dataset):
         """Lock the dataset in RAM for as long as it lives."""
         self._pin(_core.PIN_RAM, _core.HOST)
 
+    def to_arrow(self) -> Any:
+        """Give the arrays as a pyarrow.Table, whose numbers and text stay in shared memory."""
+        from .to_arrow import to_table
+
+        return to_table(self)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    @property
+    def zones(self) -> dict[str, str]:
+        """The time zone of each array of times that had one. The times themselves are in UTC."""
+        notes = {name: columns.note_of(self, name) for name in self}
+        return {name: note["zone"] for name, note in notes.items() if "zone" in note}
+
+    def categories(self, name: str) -> Any:
+        """All categories of a column that has them, in their order."""
+        return self._array(f"{name}.categories")
+
+    def view(self, name: str) -> _core.View:
+        columns.check_is_plain(self, name)
+        return super().view(name)
+
+    @functools.cached_property
+    def _keys(self) -> list[str]:
+        return columns.names_of(self._names(), self._notes())
+
+    @functools.cached_property
+    def _row_form(self) -> RowForm | None:
+        return RowForm.parse(self._note(ROW_KEY), self._keys)
+
     def keys(self) -> list[str]:
-        return self._names()
+        return list(self)
 
     def values(self) -> list[Any]:
-        return [self._array(name) for name in self]
+        return [self[name] for name in self]
 
     def items(self) -> list[tuple[str, Any]]:
-        return [(name, self._array(name)) for name in self]
+        return [(name, self[name]) for name in self]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names() if self.closed else self._keys)  # _names() raises then
+
+    def __contains__(self, name: object) -> bool:
+        return any(name == key for key in self)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, str):
-            return self._array(key)
-        rows = key if isinstance(key, slice) else operator.index(key)
-        return {name: array[rows] for name, array in self.items()}
+            note = self._note(columns.PREFIX + key)
+            return self._array(key) if note is None else columns.read(self, key, note)
+        if isinstance(key, slice):
+            return {name: array[key] for name, array in self.items()}
+        row = operator.index(key)
+        values = {name: columns.row_of(array, row) for name, array in self.items()}
+        return values if self._row_form is None else self._row_form.build(values.values())
 
     def __len__(self) -> int:
         shapes = [(len(a),) if isinstance(a, Records) else a.shape[:1] for a in self.values()]

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from .. import _core
-from .arrays import device_of
 
 Metadata = Mapping[str, str] | None
 # The flags, the device, the metadata and a CUDA stream, which is always the default one.
@@ -24,11 +22,10 @@ def parse_device(device: object) -> int:
     raise ValueError(f"{text!r} is no device; give 'cpu', 'cuda', 'cuda:N' or 'auto'")
 
 
-def choose_device(device: object, arrays: Mapping[str, Any]) -> int:
+def choose_device(device: object, gpu: int) -> int:
     """Give `device` if it is set, else the arrays' GPU if that can share memory, else the host."""
     if device is not None:
         return parse_device(device)
-    gpu = max(map(device_of, arrays.values()), default=_core.HOST)
     return gpu if gpu and _core.shares_memory(gpu) else _core.HOST
 
 

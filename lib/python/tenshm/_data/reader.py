@@ -22,7 +22,7 @@ class ArrayReader(Shared):
         def _entry(self, name: str, /) -> tuple[Any, ...]: ...
 
     def _array(self, name: str) -> Any:
-        return from_entry(self, Entry(*self._entry(name)))
+        return from_entry(self, self._entry(name))
 
     def view(self, name: str) -> _core.View:
         """An array as a View, which any framework's from_dlpack() takes without a copy."""

@@ -44,7 +44,7 @@ class Records(Sequence[Any]):
             raise IndexError(f"no record {index} among {len(self)}") from None
         if isinstance(found, range):
             return list(self._iterate(found))
-        return np.asarray(self.values)[self.offsets[found] : self.offsets[found + 1]]
+        return next(self._iterate(range(found, found + 1)))
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(range(len(self)))
@@ -68,8 +68,9 @@ class _Strings(_core.Strings, Records):
         return super().__new__(cls, entry.values)
 
 
-def from_entry(owner: object, entry: Entry) -> Any:
-    """Give what a user gets for one array of `owner`, which is a dataset or weights."""
-    if not entry.ragged:
-        return from_view(entry.values, entry.numpy_dtype)
-    return (Records if entry.ragged == _core.RAGGED_ARRAYS else _Strings)(owner, entry)
+def from_entry(owner: object, fields: tuple[Any, ...]) -> Any:
+    """Give what a user gets for the Entry `fields` of `owner`, which is a dataset or weights."""
+    _, values, _, numpy_dtype, ragged, _ = fields
+    if not ragged:
+        return from_view(values, numpy_dtype)
+    return (Records if ragged == _core.RAGGED_ARRAYS else _Strings)(owner, Entry(*fields))

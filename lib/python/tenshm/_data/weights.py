@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -10,8 +11,10 @@ from typing import Any, Self
 
 from .. import _core
 from .._handle import flags
-from .arrays import named_arrays, to_entries
-from .options import Metadata, choose_device, make_options
+from . import sources
+from .arrays import gpu_of, named_arrays, to_entries
+from .options import Metadata, choose_device, make_options, parse_device
+from .progress import Progress
 from .reader import ArrayReader
 
 _all_weights: weakref.WeakSet[Weights] = weakref.WeakSet()
@@ -58,8 +61,55 @@ class Weights(ArrayReader, _core.Weights, Mapping[str, Any]):
     ) -> Self:
         """Make a copy of `state`, such as a state_dict, version 1. The rest is as for a Dataset."""
         arrays = named_arrays(state)
-        options = make_options(flags(keep, replace), choose_device(device, arrays), metadata)
+        options = make_options(
+            flags(keep, replace), choose_device(device, gpu_of(arrays)), metadata
+        )
         return cls._create(name, to_entries(arrays), options)._reset()
+
+    @classmethod
+    def load(
+        cls,
+        name: str | None,
+        path: sources.Paths,
+        *,
+        device: object = "cpu",
+        metadata: Metadata = None,
+        keep: bool = False,
+        replace: bool = False,
+    ) -> Self:
+        """Make files the next version of the weights `name`, as `tenshm publish` does.
+
+        If there are none, or with `replace`, this creates them, and only then do `device` and
+        `keep` count. `path` is as for Dataset.load(), such as a checkpoint or a model's folder.
+        """
+        files = sources.Files(sources.parse(path))
+        bits, place = flags(keep, replace), parse_device(device)
+        if files.need_python:
+            return cls._load_in_python(name, files, bits, place, metadata)
+        with Progress("loading", only_on_terminal=True) as progress:
+            options = make_options(bits, place, metadata)
+            weights = cls._load(name, files.sources, options, progress.show, None)._reset()
+        sources.warn_of_left_out(weights)
+        return weights
+
+    @classmethod
+    def _load_in_python(
+        cls, name: str | None, files: sources.Files, bits: int, device: int, metadata: Metadata
+    ) -> Self:
+        """Do as tenshm_weights_load() does, for files that it cannot read."""
+        contents = files.read(join_shards=False)
+        entries, notes = contents.to_entries(), {**contents.metadata, **(metadata or {})}
+        files.check_unchanged()
+        if name is None or bits & _core.REPLACE:
+            return cls._create(name, entries, make_options(bits, device, notes))._reset()
+        try:
+            weights = cls.open(name)
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):  # Another process may be quicker.
+                return cls._create(name, entries, make_options(bits, device, notes))._reset()
+            weights = cls.open(name)
+        weights._publish(entries, make_options(0, _core.HOST, weights.metadata | notes))
+        return weights
 
     @classmethod
     def open(cls, name: str, timeout: float | None = 0) -> Self:

@@ -1,0 +1,161 @@
+/*
+ * Nothing tells a process of a write to a private mapping, but /proc/self/pagemap shows the pages
+ * that a write has copied. Reading it takes time in proportion to a mapping's size, so the checks
+ * have a budget. A loop that uses it up is told of its write a little later.
+ */
+#include "python/ext/objects/mapping.h"
+
+#include <fcntl.h>
+#include <sys/queue.h>
+#include <time.h>
+
+#include "python/ext/common/errors.h"
+
+enum { MANY_MAPPINGS = 16384, TIME_PER_CHECK_TIME = 50, BURST_NANOSECONDS = 20000000 };
+
+struct mapping {
+    LIST_ENTRY(mapping) link;
+    const char *original;
+    char *address;
+    size_t size;
+};
+
+/* The GIL protects these. */
+static LIST_HEAD(, mapping) mappings;
+static size_t mapping_count;
+static bool has_warned;
+static int64_t paid_off_at; /* When the checks so far will be within their share of the time. */
+
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static bool is_written(const struct mapping *mapping)
+{
+    enum { OF_FILE = 61, SWAPPED = 62 }; /* The bit after these says that it is present. */
+    TSM_AUTO_CLOSE int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    uint64_t entries[1024];
+    size_t page = (uintptr_t)mapping->address / tsm_page_size();
+    size_t last = ((uintptr_t)mapping->address + mapping->size - 1) / tsm_page_size();
+    for (size_t count; fd >= 0 && page <= last; page += count) {
+        count = tsm_min(TSM_COUNT(entries), last + 1 - page);
+        size_t size = count * sizeof(*entries);
+        if (pread(fd, entries, size, (off_t)(page * sizeof(*entries))) != (ssize_t)size)
+            return false;
+        for (size_t i = 0; i < count; i++) {
+            if (entries[i] >> SWAPPED && !(entries[i] >> OF_FILE & 1))
+                return true;
+        }
+    }
+    return false;
+}
+
+static bool may_check(void)
+{
+    return paid_off_at - now() < (int64_t)BURST_NANOSECONDS * TIME_PER_CHECK_TIME &&
+           Py_IsInitialized() && PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+}
+
+static bool is_written_within_budget(const struct mapping *mapping)
+{
+    if (!may_check())
+        return false;
+    int64_t start = now();
+    bool written = is_written(mapping);
+    paid_off_at =
+        (paid_off_at > start ? paid_off_at : start) + (now() - start) * TIME_PER_CHECK_TIME;
+    return written;
+}
+
+static int warn_once(void)
+{
+    if (has_warned)
+        return 0;
+    has_warned = true;
+    return PyErr_WarnEx(PyExc_RuntimeWarning,
+                        "a tensor wrote to a read-only tenshm dataset, which changed that tensor "
+                        "and not the dataset; to change the dataset for everyone, create it with "
+                        "writable=True, and otherwise clone() the tensor first",
+                        1);
+}
+
+static void mapping_destroy(PyObject *capsule)
+{
+    struct mapping *mapping = PyCapsule_GetPointer(capsule, NULL);
+    LIST_REMOVE(mapping, link);
+    mapping_count--;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!has_warned && is_written_within_budget(mapping) && warn_once() < 0)
+        PyErr_WriteUnraisable(NULL);
+    PyErr_Restore(type, value, traceback);
+    tenshm_dataset_unmap_private(mapping->address, mapping->size);
+    free(mapping);
+}
+
+PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t size)
+{
+    TSM_AUTO_FREE struct mapping *mapping = malloc(sizeof(*mapping));
+    if (!mapping)
+        return PyErr_NoMemory();
+    *mapping = (struct mapping){.original = data, .size = size};
+    int code = tenshm_dataset_map_private(dataset, data, size, (void **)&mapping->address);
+    if (code < 0)
+        return raise_code(code);
+    PyObject *capsule = PyCapsule_New(mapping, NULL, mapping_destroy);
+    if (!capsule) {
+        tenshm_dataset_unmap_private(mapping->address, size);
+        return NULL;
+    }
+    LIST_INSERT_HEAD(&mappings, mapping, link);
+    mapping_count++;
+    mapping = NULL;
+    return capsule;
+}
+
+void *mapping_address(PyObject *capsule, const void *data)
+{
+    const struct mapping *mapping = PyCapsule_GetPointer(capsule, NULL);
+    return mapping->address + ((const char *)data - mapping->original);
+}
+
+bool mappings_are_many(void)
+{
+    return mapping_count >= MANY_MAPPINGS;
+}
+
+int mapping_check(PyObject *capsule)
+{
+    const struct mapping *own = PyCapsule_GetPointer(capsule, NULL), *other;
+    if (is_written_within_budget(own))
+        return warn_once() < 0 ? -1 : 1;
+    LIST_FOREACH(other, &mappings, link)
+    {
+        if (has_warned || !may_check())
+            break;
+        if (other != own && is_written_within_budget(other))
+            return warn_once();
+    }
+    return 0;
+}
+
+static PyObject *check_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    const struct mapping *mapping;
+    paid_off_at = 0;
+    LIST_FOREACH(mapping, &mappings, link)
+    {
+        if (!has_warned && is_written_within_budget(mapping))
+            return warn_once() < 0 ? NULL : Py_NewRef(Py_None);
+    }
+    return Py_NewRef(Py_None);
+}
+
+bool mapping_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {{"check_for_writes", check_at_exit, METH_NOARGS}, {NULL}};
+    return PyModule_AddFunctions(module, functions) == 0;
+}

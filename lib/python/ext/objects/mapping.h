@@ -1,0 +1,23 @@
+/*
+ * Copy-on-write mappings of read-only datasets. PyTorch ignores an array's read-only flag, so what
+ * Python hands out lies in such a mapping, where a write neither crashes nor reaches other
+ * processes.
+ */
+#pragma once
+
+#include "python/ext/extension.h"
+
+/* Map `size` bytes of a dataset, from `data` on. Gives an object that owns the mapping. */
+PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t size);
+
+/* Where `data`, a pointer into the mapped part of the dataset, is in the mapping. */
+void *mapping_address(PyObject *mapping, const void *data);
+
+/* Whether so many mappings exist that more could use up what the kernel allows a process. */
+bool mappings_are_many(void);
+
+/*
+ * Look for writes to `mapping`, and to the others until one is found, and warn of the first.
+ * Returns 1 if `mapping` has been written, 0 if not, and -1 if the warning raised.
+ */
+int mapping_check(PyObject *mapping);

@@ -1,0 +1,25 @@
+/* The arguments of a load, which are the same for a dataset and for weights. */
+#pragma once
+
+#include "python/ext/objects/contents.h"
+
+struct load_request {
+    const char *name;
+    struct tenshm_source *sources;
+    size_t count;
+    struct parsed_options parsed;
+    struct tenshm_load_options options;
+    double timeout;
+};
+
+/* Read (name, sources, options, progress, timeout), which must outlive the result. */
+bool load_request_parse(PyObject *args, struct load_request *out);
+void load_request_release(struct load_request *request);
+
+#define LOAD_REQUEST TSM_CLEANUP(load_request_release)
+
+/*
+ * A progress callback that lets Ctrl-C cancel a long load or save. Its context is NULL, or a Python
+ * function that takes `done` and `total`.
+ */
+int report_progress(void *function, uint64_t done, uint64_t total);

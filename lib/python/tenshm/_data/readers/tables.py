@@ -1,0 +1,84 @@
+"""Parquet, Arrow, Feather and CSV files, which pyarrow reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..contents import Contents
+from ..optional import need
+from ..sources import File
+from ..spool import IN_MEMORY_BYTES, explaining_no_room, temporary_file
+from . import shards
+
+pa = need("pyarrow", "reading a table")
+
+_KINDS = {"parquet": "Parquet", "arrow": "Arrow", "text": "CSV"}
+
+
+def _read_arrow(source: Any) -> Any:
+    magic = source.read(4)
+    source.seek(0)
+    if magic == b"FEA1":
+        return need("pyarrow.feather", "reading Feather").read_table(source)
+    table = (pa.ipc.open_file if magic == b"ARRO" else pa.ipc.open_stream)(source).read_all()
+    table.validate()
+    return table
+
+
+def _read(file: File) -> Any:
+    with shards.blaming(file, _KINDS[file.python_format or ""]):
+        if file.compressed:
+            source = pa.BufferReader(pa.py_buffer(shards.unpack(file)))
+        else:
+            source = (pa.memory_map if file.python_format == "arrow" else pa.OSFile)(file.path)
+        with source:
+            if file.python_format == "arrow":
+                return _read_arrow(source)
+            if file.python_format == "parquet":
+                return need("pyarrow.parquet", "reading Parquet").ParquetFile(source).read()
+            from . import delimited
+
+            return delimited.read(source, file.path)
+
+
+def _move_to_disk(table: Any) -> Any:
+    """Give the same table, in a mapping of a temporary file."""
+    with explaining_no_room(), temporary_file() as file:
+        path = f"/proc/self/fd/{file.fileno()}"
+        with pa.OSFile(path, "w") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        with pa.memory_map(path) as mapping:
+            return pa.ipc.open_stream(mapping).read_all()
+
+
+def _join(tables: list[Any]) -> Any:
+    """Types may widen, as from integers to floats, but pyarrow refuses to round a value."""
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        names = [
+            x.name for x in tables[0].schema if len({t.field(x.name).type for t in tables}) > 1
+        ]
+        raise ValueError(f"the shards differ in the types of {names}: {error}") from None
+
+
+def add(contents: Contents, given: str | None, files: list[File], join_shards: bool) -> None:
+    from .. import from_arrow
+
+    held = 0
+
+    def read(file: File) -> Any:
+        """The dataset's size is known only after the last shard, so large ones wait in files."""
+        nonlocal held
+        before = pa.total_allocated_bytes()
+        table = _read(file)
+        size = pa.total_allocated_bytes() - before  # It is 0 for a file that is only mapped.
+        if len(files) > 1 and size > 0 and held + size > IN_MEMORY_BYTES:
+            return _move_to_disk(table)
+        held += size
+        return table
+
+    for tables in shards.group(files, read, lambda table: table.column_names, join_shards):
+        table = _join(tables) if len(tables) > 1 else tables[0]
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            from_arrow.add(contents, shards.full_name(given, name, table.num_columns), column)

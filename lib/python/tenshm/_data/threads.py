@@ -1,0 +1,34 @@
+"""Spreading copies and decoding over the cores."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_THREADS = 16
+
+
+def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like Executor.map(), but it takes only a few items ahead, and one item needs no thread."""
+    rest = iter(items)
+    first = list(itertools.islice(rest, 2))
+    if len(first) < 2:
+        yield from map(function, first)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    width = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    running: collections.deque[Future[R]] = collections.deque()
+    with ThreadPoolExecutor(width, "tenshm") as executor:
+        for item in itertools.chain(first, rest):
+            running.append(executor.submit(function, item))
+            if len(running) > width:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

@@ -1,0 +1,258 @@
+"""Loading the files that Python reads: checkpoints, tables and images, alone or as shards."""
+
+import datetime
+import errno
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import names, run_script
+
+import tenshm
+from tenshm import Dataset, Weights
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def command(*words):
+    return subprocess.run([sys.executable, "-m", "tenshm", *words], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "gzip"])
+def test_checkpoint_gives_dotted_names(torch, name, form):
+    weight = torch.arange(6.0).reshape(2, 3).T.bfloat16()
+    state = {"model": {"w": weight}, "epoch": 3, "groups": [{"lr": 0.1, "ids": [0, 1]}], "by": "me"}
+    torch.save(state, "a.pt", _use_new_zipfile_serialization=form != "legacy")
+    if form == "gzip":
+        Path("a.pt").write_bytes(gzip.compress(Path("a.pt").read_bytes()))
+    for loaded in Dataset.load(None, "a.pt"), Weights.load(name, "a.pt", metadata={"k": "v"}):
+        assert list(loaded) == ["model.w", "epoch", "groups.0.lr", "groups.0.ids"]
+        assert torch.from_dlpack(loaded.view("model.w")).equal(weight)
+        assert (loaded["epoch"], loaded["groups.0.lr"], loaded.metadata["by"]) == (3, 0.1, "me")
+    second = Weights.load(name, "a.pt")
+    assert (second.version, second.metadata) == (2, {"by": "me", "k": "v"})
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_checkpoint_is_never_run(torch):
+    torch.save({"w": torch.ones(1), "hook": MakesAFolder()}, "a.pt")
+    with pytest.raises(tenshm.InvalidInput, match=r"a\.pt: it holds .*could run code"):
+        Dataset.load(None, "a.pt")
+    assert not Path("made").exists()
+
+
+def test_checkpoints_as_shards_and_as_a_model(torch):
+    os.mkdir("in")
+    x = torch.arange(24.0).reshape(12, 2)
+    for i in range(12):
+        torch.save({"x": x[i : i + 1], "s": [str(i)]}, f"in/{i}.pt")
+    data = Dataset.load(None, "in")
+    assert (data["x"].tolist(), data["s"]) == (x.tolist(), [str(i) for i in range(12)])
+    with pytest.raises(ValueError, match="weights have no rows to join"):
+        Weights.load(None, "in")
+
+    torch.save({"b": x}, "in/other.bin")
+    index = {"weight_map": {"x": "0.pt", "b": "other.bin"}}
+    Path("in/pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert list(Weights.load(None, "in")) == ["x", "s", "b"]
+
+
+def test_weights_load_the_librarys_formats_too(name):
+    np.savez("a.npz", w=[1, 2], infos=np.array([{}]))
+    with pytest.warns(RuntimeWarning, match=r"left out a\.npz: infos\.npy"):
+        first, second = Weights.load(name, "a.npz"), Weights.load(name, "a.npz")
+        assert Dataset.load(None, "a.npz").keys() == ["w"]
+    assert (first.version, second.version, second["w"].tolist()) == (1, 2, [1, 2])
+
+
+def write_table(pa, table, path, form):
+    if form == "parquet":
+        pytest.importorskip("pyarrow.parquet").write_table(table, path)
+    else:
+        options = pa.ipc.IpcWriteOptions(compression="zstd" if form == "feather" else None)
+        new = pa.ipc.new_stream if form == "stream" else pa.ipc.new_file
+        with new(str(path), table.schema, options=options) as writer:
+            writer.write_table(table)
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "feather", "stream"])
+def test_tables_alone_and_as_shards(pa, form, monkeypatch):
+    from tenshm._data.readers import tables
+
+    monkeypatch.setattr(tables, "IN_MEMORY_BYTES", 0)
+    rows = [{"id": 2**62 + i, "s": None if i == 4 else str(i), "v": [0.5] * i} for i in range(6)]
+    table = pa.Table.from_pylist(rows)
+    os.mkdir("in")
+    write_table(pa, table, "whole", form)
+    Path("packed").write_bytes(gzip.compress(Path("whole").read_bytes()))
+    for i in range(3):
+        write_table(
+            pa,
+            table.slice(2 * i, 2),
+            f"in/train-{i}.{'parquet' if form == 'parquet' else 'arrow'}",
+            form,
+        )
+    for path in "whole", "packed", "in":
+        assert Dataset.load(None, path).to_arrow().to_pylist() == rows
+    np.save("y.npy", np.arange(6))
+    assert set(Dataset.load(None, {"t": "whole", "y": "y.npy"})) == {"t.id", "t.s", "t.v", "y"}
+    Path("whole").write_bytes(Path("whole").read_bytes()[:200])
+    with pytest.raises(tenshm.InvalidInput, match="whole: it cannot be read as"):
+        Dataset.load(None, "whole")
+
+
+TABLE = [
+    ["zip", "id", "long", "price", "ok", "day", "land"],
+    ["007", "18446744073709551615", "123456789012345678901", "1.5", "TRUE", "2020-01-31", "NA"],
+    ["10", "", "2", "-2.25", "FALSE", "", '"a,;\t""b""\né"'],
+]
+COLUMNS = {
+    "zip": ["007", "10"],
+    "id": [2**64 - 1, None],
+    "long": ["123456789012345678901", "2"],
+    "price": [1.5, -2.25],
+    "ok": [True, False],
+    "day": [datetime.date(2020, 1, 31), None],
+    "land": ["NA", 'a,;\t"b"\né'],
+}
+
+
+def spell(delimiter=",", end="\n", rows=TABLE):
+    return "".join(delimiter.join(row) + end for row in rows)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        spell().encode(),
+        spell(end="\r\n").encode("utf-8-sig"),
+        spell(";").replace(".", ",").encode(),
+        spell("\t").encode("utf-16"),
+        ("sep=;\n" + spell(";")).encode(),
+        (spell(end=",\n") + ",,,,,,,\n\n").encode(),
+        gzip.compress(spell().encode()),
+    ],
+    ids=["plain", "excel", "semicolons", "unicode text", "stated", "blank edges", "gzip"],
+)
+def test_csv_as_spreadsheets_save_it(pa, content):
+    Path("table").write_bytes(content)
+    assert Dataset.load(None, "table").to_arrow().to_pydict() == COLUMNS
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("n,s\nNA,NA\n 2 ,b\n", {"n": [None, 2], "s": [None, "b"]}),
+        ("n\n1\n\n2\n", {"n": [1, None, 2]}),
+        ("a;b\n1.234;0x10\n5;+4912\n", {"a": ["1.234", "5"], "b": ["0x10", "+4912"]}),
+        (
+            ",x\n" + "1,0.5\n" * 30 + "2,n/a\n",
+            {"column1": [1] * 30 + [2], "x": [0.5] * 30 + [None]},
+        ),
+    ],
+)
+def test_csv_cells_become_numbers_only_without_loss(pa, text, expected):
+    Path("t.csv").write_text(text)
+    assert Dataset.load(None, "t.csv").to_arrow().to_pydict() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"1.5,2\n3,4\n", "add a line of names"),
+        (b"Report,\na,b\n1,2\n", "no name for column 2"),
+        (b"a,b\n1,2\n3\n", "Expected 2 columns"),
+        (b"a,a\n1,2\n", "two columns are called 'a'"),
+        ("a,b\né,1\n".encode("cp1252"), "not UTF-8"),
+        (b"Just some notes.\n", "no table"),
+    ],
+)
+def test_text_that_is_no_plain_table_is_refused(pa, name, content, message):
+    Path("file").write_bytes(content)
+    with pytest.raises(tenshm.InvalidInput, match=f"file: .*{message}"):
+        Dataset.load(name, "file")
+    assert name not in names()
+
+
+def test_shards_widen_but_never_round(pa):
+    Path("0.csv").write_text("x,y\n1,a\n")
+    Path("1.csv").write_text("y,x\nb,0.5\n")
+    assert Dataset.load(None, ["0.csv", "1.csv"])[:]["x"].tolist() == [1, 0.5]
+    Path("0.csv").write_text(f"x,y\n{2**60 + 1},a\n")
+    with pytest.raises(ValueError, match="'x'"):
+        Dataset.load(None, ["0.csv", "1.csv"])
+    Path("0.csv").write_text("x,z\n1,a\n")
+    with pytest.raises(ValueError, match="their other arrays differ"):
+        Dataset.load(None, ["0.csv", "1.csv"])
+
+
+def test_images_are_decoded_and_labelled():
+    image = pytest.importorskip("PIL.Image")
+    pixels = {
+        "cat/0.png": np.full((2, 3), 7, np.uint8),
+        "dog/a/1.PNG": np.arange(18, dtype=np.uint8).reshape(2, 3, 3),
+    }
+    for path, array in pixels.items():
+        Path("in", path).parent.mkdir(parents=True)
+        image.fromarray(array).save(f"in/{path}")
+    for litter in "cat/._0.png", "Thumbs.db":
+        Path("in", litter).write_text("x")
+    data = Dataset.load(None, "in", folder="images")
+    assert data["images"].tolist() == [[[[7] * 3] * 3] * 2, pixels["dog/a/1.PNG"].tolist()]
+    assert (data["labels"].tolist(), data["names"]) == ([0, 1], list(pixels))
+    assert json.loads(data.metadata["labels.classes"]) == ["cat", "dog"]
+    assert Dataset.load(None, "in").keys() == ["data", "names"]
+
+    image.new("RGB", (5, 4)).save("in/dog/z.png")
+    assert Dataset.load(None, "in", folder="images")[2]["images"].shape == (4, 5, 3)
+    Path("in/dog/z.png").write_text("x")
+    with pytest.raises(tenshm.InvalidInput, match=r"z\.png: it cannot be read as an image"):
+        Dataset.load(None, "in", folder="images")
+
+
+def test_command_hands_a_table_to_python_and_a_script_finds_it(pa, name):
+    Path("t.csv").write_text("x,y\n1,2\n")
+    done = command("load", name, "a=t.csv", "--json")
+    try:
+        assert [x["name"] for x in json.loads(done.stdout)["arrays"]] == ["a.x", "a.y"], done.stderr
+        assert Dataset.load(name, {"a": "t.csv"}).id == Dataset.open(name).id
+        Path("t.csv").write_text("x,y\n1,20\n")
+        with pytest.raises(OSError, match="built from something else") as raised:
+            Dataset.load(name, {"a": "t.csv"})
+        assert raised.value.errno == errno.ESTALE
+        done = command("publish", name, "t.csv", "--replace", "--device=cpu", "--layers=x")
+        assert done.stdout.startswith(f"{name}: version 1, 2 arrays"), done.stderr
+        assert (Weights.open(name)["y"][0], Weights.open(name).metadata) == (20, {"layers": "x"})
+    finally:
+        tenshm.remove(name)
+    Path("t.csv").write_text("x,x\n")
+    done = command("load", name, "t.csv")
+    assert (done.returncode, done.stderr) == (
+        1,
+        "tenshm load: t.csv: two columns are called 'x'; rename one\n",
+    )
+
+
+def test_missing_library_gives_the_pip_install():
+    Path("t.csv").write_text("x,y\n1,2\n")
+    code = """
+        sys.modules["pyarrow"] = sys.modules["PIL"] = None
+        for path, folder in ("t.csv", None), (".", "images"):
+            try:
+                tenshm.Dataset.load(None, path, folder=folder)
+            except ImportError as error:
+                print(str(error).partition("; ")[2])
+    """
+    assert run_script(code) == "run `pip install pyarrow`\nrun `pip install pillow`\n"
