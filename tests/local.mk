@@ -22,6 +22,7 @@ scripts = \
 	tests/command/formats/test_names.py \
 	tests/command/formats/test_refusals.py \
 	tests/command/formats/test_saving.py \
+	tests/command/formats/test_shards.py \
 	tests/command/formats/test_sources.py \
 	tests/command/formats/test_sweep_folder.py \
 	tests/command/formats/test_verbs.py

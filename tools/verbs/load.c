@@ -10,15 +10,18 @@
 #include "tools/common/sources.h"
 #include "verbs.h"
 
-enum { KEY_RAW = 0x100, KEY_REPLACE, KEY_PIN, KEY_WRITABLE, KEY_PUBLIC };
+enum { KEY_RAW = 0x100, KEY_FOLDER, KEY_REPLACE, KEY_PIN, KEY_WRITABLE, KEY_PUBLIC };
 
 struct load_settings {
     struct tenshm_load_options options;
-    const char *raw;
+    struct sources sources;
 };
 
 static const struct argp_option options[] = {
     {"raw", KEY_RAW, "DTYPE[:SHAPE]", 0, "The files are bare elements, such as F32:-1,28,28"},
+    {"folder", KEY_FOLDER, "KIND", 0,
+     "How to take a folder: files (a record for each, even if they are shards) or images (decoded, "
+     "and labelled by their subfolders)"},
     {"replace", KEY_REPLACE, NULL, 0,
      "Take the name from what has it; its users keep the old data"},
     {"pin", KEY_PIN, NULL, 0, "Fail unless it can be locked in RAM"},
@@ -32,10 +35,13 @@ static const struct argp_option options[] = {
 
 static error_t parse_option(int key, char *value, struct argp_state *state)
 {
+    static const char *const kinds[] = {"files", "images", NULL};
     struct load_settings *load = state->input;
     struct tenshm_dataset_options *dataset = &load->options.dataset;
     if (key == KEY_RAW)
-        load->raw = value;
+        load->sources.raw = value;
+    else if (key == KEY_FOLDER)
+        load->sources.folder = kinds[cli_parse_choice("--folder", value, kinds)];
     else if (key == KEY_REPLACE)
         dataset->flags |= TENSHM_REPLACE;
     else if (key == KEY_WRITABLE)
@@ -54,8 +60,11 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
 static const struct argp argp = {
     options, parse_option, "NAME [ARRAY=]FILE...",
     "Load files into a dataset that stays until `tenshm rm`, locked in RAM if the limit allows. "
-    "A FILE is .npy, .npz, safetensors, a sharded model's index or IDX, plain or in gzip or LZ4; "
-    "or a folder; or - for standard input. Loading the same, unchanged files again does nothing.\v"
+    "A FILE is .npy, .npz, safetensors, a sharded model's index or IDX, plain or in gzip, LZ4 or "
+    "zstd; "
+    "with the Python package, also a PyTorch checkpoint, Parquet, Arrow or CSV; "
+    "or a folder; or - for standard input. Files with the same arrays are joined along their rows. "
+    "Loading the same, unchanged files again does nothing.\v"
     "Example:\n  tenshm load train x=train-images-idx3-ubyte.gz y=train-labels-idx1-ubyte.gz"};
 
 static int report(const char *name, const struct opened_arrays *loaded, bool json)
@@ -70,6 +79,21 @@ static int report(const char *name, const struct opened_arrays *loaded, bool jso
     return 0;
 }
 
+static int load_dataset(const char *name, const struct sources *sources,
+                        struct tenshm_load_options *settings, struct tenshm_dataset **out)
+{
+    bool done;
+    int code = sources_hand_over("load", name, sources, settings, &done);
+    if (code != 0 || done)
+        return code != 0 ? code : tenshm_dataset_open(name, 0, out);
+    settings->progress = progress_start("loading");
+    code = tenshm_dataset_load(name, sources->items, sources->count, settings, TENSHM_FOREVER, out);
+    progress_end();
+    if (code == 0)
+        sources_report_left_out(*out);
+    return code;
+}
+
 int verb_load(int argc, char **argv)
 {
     struct load_settings load = {.options.dataset.flags = TENSHM_KEEP};
@@ -79,16 +103,16 @@ int verb_load(int argc, char **argv)
         *device = TENSHM_HOST;
     if (*device != TENSHM_HOST && load.options.must_lock)
         cli_misuse("--pin is for host memory; leave it out with --device cuda");
-    TSM_AUTO_FREE struct tenshm_source *sources = NULL;
-    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, load.raw, &sources));
+    if (load.sources.raw && load.sources.folder)
+        cli_misuse("a folder has no raw form; leave out --raw or --folder");
+    TSM_CLEANUP(sources_free) struct sources sources = load.sources;
+    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, &sources));
     CLI_TRY(tenshm_device_shrink_context(*device));
 
     TSM_CLEANUP(arrays_close) struct opened_arrays loaded = {0};
-    load.options.progress = progress_start("loading");
-    int code = tenshm_dataset_load(operands.items[0], sources, operands.count - 1, &load.options,
-                                   TENSHM_FOREVER, &loaded.dataset);
-    progress_end();
-    CLI_TRY(code);
+    int code = load_dataset(operands.items[0], &sources, &load.options, &loaded.dataset);
+    if (code != 0)
+        return code;
     loaded.contents = loaded.dataset;
     return report(operands.items[0], &loaded, operands.json);
 }

@@ -62,7 +62,8 @@ static error_t parse_option(int key, char *value, struct argp_state *state)
 static const struct argp argp = {
     options, parse_option, "NAME [ARRAY=]FILE...",
     "Make files the next version of the weights NAME, all at once; servers move to it between two "
-    "batches. The first version creates the weights, which stay until `tenshm rm`. The files' "
+    "batches. A FILE is what `tenshm load` reads, such as a checkpoint or a Hugging Face model's "
+    "folder. The first version creates the weights, which stay until `tenshm rm`. The files' "
     "metadata and the options that record something carry over to later versions.\v"
     "Example:\n  tenshm publish policy epoch-3.safetensors --activation relu"};
 
@@ -84,6 +85,21 @@ static int choose_device(const char *name, struct tenshm_dataset_options *wanted
     return 0;
 }
 
+static int load_weights(const char *name, const struct sources *sources,
+                        struct tenshm_load_options *settings, struct tenshm_weights **out)
+{
+    bool done;
+    int code = sources_hand_over("publish", name, sources, settings, &done);
+    if (code != 0 || done)
+        return code != 0 ? code : tenshm_weights_open(name, 0, out);
+    settings->progress = progress_start("reading");
+    code = tenshm_weights_load(name, sources->items, sources->count, settings, out);
+    progress_end();
+    if (code == 0)
+        sources_report_left_out(tenshm_weights_describe(*out));
+    return code;
+}
+
 int verb_publish(int argc, char **argv)
 {
     struct tenshm_note notes[TSM_COUNT(note_keys)];
@@ -95,16 +111,14 @@ int verb_publish(int argc, char **argv)
                 (struct tenshm_note){note_keys[i], publish.note_values[i]};
     }
     const char *name = operands.items[0];
-    TSM_AUTO_FREE struct tenshm_source *sources = NULL;
-    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, NULL, &sources));
+    TSM_CLEANUP(sources_free) struct sources sources = {0};
+    CLI_TRY(sources_parse(operands.items + 1, operands.count - 1, &sources));
     CLI_TRY(choose_device(name, &publish.options.dataset));
 
     TSM_CLEANUP(arrays_close) struct opened_arrays published = {0};
-    publish.options.progress = progress_start("reading");
-    int code = tenshm_weights_load(name, sources, operands.count - 1, &publish.options,
-                                   &published.weights);
-    progress_end();
-    CLI_TRY(code);
+    int code = load_weights(name, &sources, &publish.options, &published.weights);
+    if (code != 0)
+        return code;
     published.contents = tenshm_weights_describe(published.weights);
     if (operands.json)
         return describe_print_json(name, &published);

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
-from writers import entry, idx, lz4, noise, npy, npy_by_hand, npy_claiming, zipped
+from writers import entry, idx, lz4, noise, npy, npy_by_hand, npy_claiming, zipped, zstd
 from writers import safetensors_by_hand as tensors
 
 ARRAY = noise("u1", 3000)
@@ -21,6 +21,7 @@ WHOLE = {
     "deflated npz": zipped({"x.npy": npy(ARRAY)}, zipfile.ZIP_DEFLATED),
     "gzip": gzip.compress(npy(ARRAY)),
     "lz4": lz4(npy(ARRAY)),
+    "zstd": zstd(npy(ARRAY)),
 }
 
 
@@ -41,14 +42,11 @@ BAD = {
     "empty": (b"", "it is empty"),
     "pickle": (pickle.dumps(ARRAY), "a Python pickle"),
     "pickle in gzip": (gzip.compress(pickle.dumps(ARRAY, 2)), "a Python pickle"),
-    "checkpoint": (zipped({"m/version": b"3", "m/data.pkl": b""}), "safetensors.torch.save_file"),
-    "old checkpoint": (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "a PyTorch checkpoint"),
-    "csv": (b"x,y\r\n1,2\r\n", "such as CSV; read it in Python"),
-    "csv in utf-16": ("x,y\n".encode("utf-16"), "such as CSV"),
+    "checkpoint": (zipped({"m/version": b"3", "m/data.pkl": b""}), "it is TorchScript"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
     "config": (b'{"hidden": 3}', 'no "weight_map"'),
     "json lines": (b'{"a": 1}\n{"a": 2}\n', "bad on line 2"),
-    "zstd": (b"\x28\xb5\x2f\xfd\0\0", "zstd -dc"),
+    "only objects": (zipped({"x.npy": npy(np.array([{}]))}), "only pickled Python objects"),
     "zip of others": (zipped({"a\n.png": b"1"}), "a?.png: it is not an .npy file"),
     "binary": (bytes(range(1, 200)), "--raw DTYPE"),
     "objects": (npy(np.array([{}])), "pickled Python objects"),
@@ -74,7 +72,7 @@ BAD = {
     "dtype": (tensors({"x": entry("F33", [1], 0, 1)}, b"\0"), 'unknown dtype "F33"'),
     "rank": (tensors({"x": entry("U8", [1] * 33, 0, 1)}, b"\0"), "over the limit of 32"),
     "metadata": (noted("epoch", 3), '"epoch" is not a string'),
-    "newer": (noted("tenshm.format", "2"), "upgrade tenshm"),
+    "newer": (noted("tenshm.format", "3"), "upgrade tenshm"),
     "numpy size": (noted("tenshm.numpy.x", "'<U5'"), "does not match its last axis"),
     "numpy objects": (noted("tenshm.numpy.x", "'|O'"), "pickled Python objects"),
     "offsets fall": (ragged(0, 3, 2, 4), 'offsets of "s" do not rise'),
@@ -96,7 +94,7 @@ def test_truncated_file(tenshm, kind):
         tenshm.refuses(WHOLE[kind][:kept], "truncated")
 
 
-@pytest.mark.parametrize("kind", ["npz", "deflated npz", "gzip", "lz4"])
+@pytest.mark.parametrize("kind", ["npz", "deflated npz", "gzip", "lz4", "zstd"])
 def test_flipped_bit_under_a_checksum(tenshm, kind):
     content = bytearray(WHOLE[kind])
     content[len(content) // 2] ^= 1
@@ -132,3 +130,30 @@ def test_failed_replacement_keeps_the_old_dataset(tenshm):
     tenshm.load("-", stdin=npy(ARRAY))
     tenshm.fails("truncated", "load", "set", "--replace", "-", stdin=npy(ARRAY + 1)[:-1])
     tenshm.assert_holds(ARRAY)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pickle.dumps(0x1950A86A20F9469CFC6C, 2),
+        zipped({"model/data.pkl": b""}),
+        b"x,y\r\n1,2\r\n",
+        gzip.compress("x,y\n".encode("utf-16")),
+        b"PAR1\0",
+    ],
+    ids=["old checkpoint", "checkpoint", "csv", "packed csv", "parquet"],
+)
+def test_file_for_python_says_what_to_install(tenshm, monkeypatch, tmp_path, content):
+    (tmp_path / "file").write_bytes(content)
+    monkeypatch.setenv("TENSHM_PYTHON", str(tmp_path / "absent"))
+    tenshm.fails("reading file needs tenshm's Python package", "load", "set", "file")
+    tenshm.fails("pip install", "publish", "set", "--device=cpu", "file")
+    tenshm.fails("not from a pipe", "load", "set", "-", stdin=content)
+
+
+@pytest.mark.parametrize(
+    "nothing", [gzip.compress(b""), lz4(b""), zstd(b"")], ids=["gzip", "lz4", "zstd"]
+)
+def test_nested_empty_frames_are_refused_at_a_limit(tenshm, nothing):
+    middle = gzip.compress(nothing * 50_000)
+    tenshm.refuses(gzip.compress(middle * 10_000, 1), "limit of 16 MiB")

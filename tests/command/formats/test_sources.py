@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from writers import entry, idx, lz4, noise, npy, npy_by_hand, safetensors_by_hand, zipped
+from writers import entry, idx, lz4, noise, npy, npy_by_hand, safetensors_by_hand, zipped, zstd
 
 PLAIN = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16 g G U3 S5 M8[ns] m8[D]".split()  # noqa: SIM905
 RECORDS = [
@@ -95,6 +95,7 @@ WRAPPINGS = {
     "lz4": lz4,
     "lz4 linked": lambda content: lz4(content, "-BD", "-B4", "-BX"),
     "lz4 mixed": lambda c: SKIPPABLE + lz4(c[:50], "-l") + lz4(c[50:70]) + lz4(c[70:], "-l"),
+    "zstd frames": lambda c: SKIPPABLE + zstd(c[:9]) + zstd(c[9:]) + SKIPPABLE,
     "lz4 in gzip": lambda content: gzip.compress(lz4(content), 1),
 }
 
@@ -180,7 +181,7 @@ def test_names_of_arrays(tenshm):
     np.savez("one.npz", x=[1])
     sources = ["lr=0.1.npy", "a=lr=0.1.npy", "train=pair.npz", "b=one.npz", "one.npz"]
     assert tenshm.load(*sources) == ["data", "a", "train.x", "train.y", "b", "x"]
-    tenshm.fails("as in x=images.npy", "load", "twice", "lr=0.1.npy", "lr=0.1.npy")
+    tenshm.fails("as in x=images.npy", "load", "twice", "lr=0.1.npy", "data=one.npz")
     tenshm.fails('two arrays are called "x"', "load", "twice", "pair.npz", "one.npz")
     tenshm.fails("runs/lr=2.npy: cannot open it", "load", "lost", "runs/lr=2.npy")
 
@@ -192,8 +193,8 @@ def records(tenshm, name):
 
 
 def test_folder_is_records_in_the_order_of_their_paths(tenshm):
-    files = {".dot": b"1", "a": b"", "b/c/é": noise("u1", 5_000_000).tobytes(), "b/d": b"22"}
-    for name, content in files.items():
+    files = {"a": b"", "b/c/é": noise("u1", 5_000_000).tobytes(), "b/d": b"22"}
+    for name, content in (files | {".DS_Store": b"1", "b/.git/config": b"2"}).items():
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
         Path("in", name).write_bytes(content)
     Path("in/link").symlink_to("b/d")
@@ -226,3 +227,20 @@ def test_folder_that_cannot_be_records(tenshm, make, text):
     Path("in").mkdir()
     make("in/x")
     tenshm.fails(text, "load", "set", "in")
+
+
+def test_links_that_branch_at_every_level_are_refused_at_a_limit(tenshm):
+    for level in range(30):
+        Path(str(level)).mkdir()
+        for link in "ab":
+            Path(f"{level}/{link}").symlink_to(f"../{level + 1}")
+    Path("30").mkdir()
+    tenshm.fails("more paths than the limit of 100", "load", "set", "0")
+
+
+def test_npz_leaves_out_pickled_members_and_says_so(tenshm):
+    np.savez("runs.npz", x=[1, 2], infos=np.array([{}]), y=[3], more=np.zeros(1, [("a", "O")]))
+    done = tenshm.run("load", "set", "runs.npz")
+    assert b"left out runs.npz: infos.npy, runs.npz: more.npy: pickled" in done.stderr
+    assert [array["name"] for array in tenshm.json("info", "set")["arrays"]] == ["x", "y"]
+    tenshm.assert_holds(np.array([3]), "y")

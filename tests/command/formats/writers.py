@@ -52,3 +52,7 @@ def idx(code, array):
 
 def lz4(content, *options):
     return subprocess.run(["lz4", *options], input=content, capture_output=True, check=True).stdout
+
+
+def zstd(content):
+    return subprocess.run(["zstd", "-c"], input=content, capture_output=True, check=True).stdout
