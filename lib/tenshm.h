@@ -1547,6 +1547,9 @@ const struct tenshm_array *tenshm_batch_inputs(const struct tenshm_batch *batch,
 /** Give the inputs, each joined into one array that must not be written. For a host engine. */
 int tenshm_batch_gather(struct tenshm_batch *batch, const struct tenshm_array **out, size_t *count);
 
+/** Join the input at `index` into memory of the engine's own, such as a pinned buffer. */
+int tenshm_batch_gather_into(struct tenshm_batch *batch, size_t index, void *to);
+
 /** Answer with a copy of `outputs`, which each have the batch's rows. For a host engine. */
 int tenshm_batch_answer(struct tenshm_batch *batch, const struct tenshm_array *outputs,
                         size_t count);

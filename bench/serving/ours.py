@@ -55,6 +55,12 @@ def function(job: Job) -> Iterator[Connect]:
 
 
 @contextlib.contextmanager
+def pinned_function(job: Job) -> Iterator[Connect]:
+    with tenshm.serve(NAME, job.function(), example=job.inputs[0], pin_memory=True):
+        yield partial(_connect, "tenshm, function, pinned", Client)
+
+
+@contextlib.contextmanager
 def shared_module(job: Job) -> Iterator[Connect]:
     import torch
 

@@ -34,6 +34,7 @@ GPU_CASES = (
 FORMS: dict[Form, tuple[str, ...]] = {
     ours.dense_server: ("tenshm, Client",),
     ours.function: ("tenshm, function",),
+    ours.pinned_function: ("tenshm, function, pinned",),
     ours.shared_module: ("tenshm.torch",),
     batching_server.serve: batching_server.SUBJECTS,
     batching_server.serve_function: batching_server.FUNCTION_SUBJECTS,
@@ -114,8 +115,8 @@ class Trial:
             ((COMMAND,), True, self._time_command),
         ]
         for form, subjects in FORMS.items():
-            # On the CPU, the Python server itself calls the function.
-            suits = on_gpu or form is not batching_server.serve_function
+            # On the CPU nothing is pinned, and the Python server itself calls the function.
+            suits = on_gpu or form not in (batching_server.serve_function, ours.pinned_function)
             steps.append((subjects, suits, partial(self._time_form, form)))
         steps.append(((NO_SERVER,), case.workers == 1, self._time_without_server))
         for subjects, suits, step in steps:

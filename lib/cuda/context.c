@@ -87,22 +87,6 @@ int tsm_cuda_find(const struct tsm_uuid *uuid, int *device)
     return tsm_fail(ENODEV, "this process cannot see that GPU; add it to $CUDA_VISIBLE_DEVICES");
 }
 
-int tsm_cuda_find_active(void)
-{
-    /* Without cuInit(), this fails unless something else in the process has started CUDA. */
-    int count = 0;
-    if (cuDeviceGetCount(&count) != CUDA_SUCCESS)
-        return TENSHM_HOST;
-    for (int ordinal = 0; ordinal < count; ordinal++) {
-        CUdevice handle;
-        int active = 0;
-        if (cuDeviceGet(&handle, ordinal) == CUDA_SUCCESS &&
-            cuDevicePrimaryCtxGetState(handle, &(unsigned){0}, &active) == CUDA_SUCCESS && active)
-            return TENSHM_CUDA(ordinal);
-    }
-    return TENSHM_HOST;
-}
-
 static int get_context(int device, CUcontext *out)
 {
     unsigned ordinal = (unsigned)TENSHM_CUDA_ORDINAL(device);

@@ -10,7 +10,6 @@
 int tsm_cuda_inspect(int device, struct tenshm_device_info *info);
 int tsm_cuda_identify(int device, struct tsm_uuid *uuid);
 int tsm_cuda_find(const struct tsm_uuid *uuid, int *device);
-int tsm_cuda_find_active(void);
 int tsm_cuda_enter(int device, int *saved_mode);
 void tsm_cuda_leave(int saved_mode);
 int tsm_cuda_gather(const struct tsm_gather *gather, void *stream);

@@ -157,7 +157,6 @@ TSM_MODULE(struct tsm_cuda) = {
     .inspect = tsm_cuda_inspect,
     .identify = tsm_cuda_identify,
     .find = tsm_cuda_find,
-    .find_active = tsm_cuda_find_active,
     .enter = tsm_cuda_enter,
     .leave = tsm_cuda_leave,
     .memory_used = memory_used,

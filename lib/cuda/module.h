@@ -32,7 +32,6 @@ struct tsm_cuda {
     int (*inspect)(int device, struct tenshm_device_info *info);
     int (*identify)(int device, struct tsm_uuid *uuid);
     int (*find)(const struct tsm_uuid *uuid, int *device);
-    int (*find_active)(void); /* See tsm_gpu_in_use(). */
 
     /* enter() makes the device's primary context current. It also relaxes this thread's capture
      * mode, because a graph capture in another thread would otherwise forbid some calls. leave()

@@ -283,3 +283,19 @@ def test_workers_of_a_parent_with_cuda_call_its_server_however_they_start():
                     print(*map(float, pool.map_async(server, [1.0, 2.0]).get(15)), flush=True)
     """
     assert run_script(code, quiet=False) == "2.0 4.0\n" * len(START_METHODS)
+
+
+def test_a_function_gets_pinned_inputs_that_it_may_keep(torch):
+    run_script("""
+        import torch
+        kept = []
+        def double(x):
+            kept.append(x)
+            return (2 * torch.from_numpy(x).cuda()).cpu()
+        rows = np.random.default_rng(0).random((6, 3, 100_000), "f4")
+        with tenshm.serve(None, double, pin_memory=True) as server:
+            for call, x in [(server.submit(x), x) for x in rows]:
+                np.testing.assert_array_equal(call.result(30), 2 * x)
+        assert all(torch.from_numpy(x).is_pinned() for x in kept)
+        assert sorted(np.concatenate(kept)[:, 0]) == sorted(rows[:, :, 0].flat)
+    """)

@@ -206,3 +206,12 @@ def test_hundred_replacements_under_load_fail_no_call_and_leave_nothing(name, sh
     owner.close()
     assert len(mapped_files()) <= mapped
     assert names() <= before and threading.active_count() <= threads
+
+
+def test_caller_of_a_stateful_function_is_told_once_of_a_new_server(name):
+    with tenshm.serve(name, lambda x: x + 1, stateful=True), tenshm.Client(name) as client:
+        assert client([1]) == [2]
+        with tenshm.serve(name, lambda x: x + 2, stateful=True, replace=True):
+            with pytest.raises(tenshm.PeerDied, match="state"):
+                client([1])
+            assert client([1]) == [3]

@@ -1,6 +1,5 @@
 #include "data/gpu/gpu.h"
 
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -40,16 +39,6 @@ int tsm_cuda_load(const struct tsm_cuda **out)
     if (atomic_load(&loaded_in_epoch) == 0)
         atomic_store(&loaded_in_epoch, tsm_fork_epoch);
     return was_loaded_by_this_process() ? 0 : tsm_fail(ENODEV, TSM_FORKED_MESSAGE);
-}
-
-int tsm_gpu_in_use(void)
-{
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (!driver)
-        return TENSHM_HOST;
-    dlclose(driver);
-    const struct tsm_cuda *cuda;
-    return load_module(&cuda) == 0 ? cuda->find_active() : TENSHM_HOST;
 }
 
 int tsm_gpu_enter(struct tsm_gpu *gpu, int device)

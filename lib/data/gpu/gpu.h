@@ -7,9 +7,6 @@
 /* Load the CUDA module. Fails with -ENODEV, and the reason, if this process cannot use a GPU. */
 int tsm_cuda_load(const struct tsm_cuda **out);
 
-/* A GPU on which this process has a context already, or TENSHM_HOST. It never starts CUDA. */
-int tsm_gpu_in_use(void);
-
 /*
  * Records that this thread has entered a GPU's context. Declare it with TSM_GPU_SCOPE, which leaves
  * the context at the end of the scope.

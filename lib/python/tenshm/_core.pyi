@@ -186,6 +186,7 @@ class Server(Handle):
         retries: int,
         stateful: bool = False,
         graphs: tuple[int, tuple[Any, ...], _Entries, int] | None = None,
+        allocate: Callable[[int], Any] | None = None,
     ) -> Self: ...
     @classmethod
     def stats(cls, name: str, /) -> dict[str, Any]: ...

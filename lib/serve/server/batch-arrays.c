@@ -93,33 +93,53 @@ static int run_copies(struct copies *copies)
     return 0;
 }
 
-static int join_inputs(struct tenshm_batch *batch, const struct tsm_signature *inputs)
+static int check_joinable(const struct tenshm_batch *batch)
 {
-    uint64_t offsets[TENSHM_MAX_CALL_ARRAYS];
-    uint64_t need = tsm_signature_place(inputs, batch->rows, offsets);
-    if (!tsm_region_fits(&batch->joined.mapping, need))
-        TSM_TRY(tsm_regions_make_private(&batch->connections->regions, &batch->joined, need));
-    for (size_t i = 0; i < inputs->count; i++) {
-        char *joined = batch->gathered[i].data = batch->joined.mapping.base + offsets[i];
-        batch->gathered[i].shape[0] = batch->rows;
-        struct copies copies;
-        copies.count = copies.bytes = 0;
-        for (const struct tenshm_piece *piece = batch->pieces; piece < batch->pieces + batch->count;
-             piece++)
-            add_copy(&copies, joined + copies.bytes, piece->inputs[i],
-                     piece->rows * inputs->row_bytes[i]);
-        TSM_TRY(run_copies(&copies));
-    }
-    return 0;
+    if (batch->engine->any_shape)
+        return tsm_fail(EINVAL, "an engine for any shape reads the batch piece by piece");
+    return check_on_host(batch);
+}
+
+int tenshm_batch_gather_into(struct tenshm_batch *batch, size_t index, void *to)
+{
+    TSM_TRY(check_joinable(batch));
+    const struct tsm_signature *inputs = inputs_of(batch, 0);
+    if (index >= inputs->count)
+        return tsm_fail(EINVAL, "the batch has %zu inputs, and none at index %zu", inputs->count,
+                        index);
+    struct copies copies;
+    copies.count = copies.bytes = 0;
+    for (const struct tenshm_piece *piece = batch->pieces; copies.count < batch->count; piece++)
+        add_copy(&copies, (char *)to + copies.bytes, piece->inputs[index],
+                 piece->rows * inputs->row_bytes[index]);
+    return run_copies(&copies);
+}
+
+static int resize_join_buffer(struct tenshm_batch *batch, uint64_t size)
+{
+    if (size <= batch->joined_size && size >= batch->joined_size / 1024)
+        return 0;
+    free(batch->joined);
+    batch->joined = aligned_alloc(TSM_CACHE_LINE, size);
+    batch->joined_size = batch->joined ? size : 0;
+    return batch->joined ? 0 : tsm_fail_memory();
 }
 
 int tenshm_batch_gather(struct tenshm_batch *batch, const struct tenshm_array **out, size_t *count)
 {
-    TSM_TRY(check_on_host(batch));
-    if (batch->engine->any_shape)
-        return tsm_fail(EINVAL, "an engine for any shape reads the batch piece by piece");
+    TSM_TRY(check_joinable(batch));
     *out = tenshm_batch_piece_inputs(batch, 0, count);
-    return batch->count > 1 ? join_inputs(batch, inputs_of(batch, 0)) : 0;
+    if (batch->count == 1)
+        return 0;
+    uint64_t offsets[TENSHM_MAX_CALL_ARRAYS];
+    TSM_TRY(
+        resize_join_buffer(batch, tsm_signature_place(inputs_of(batch, 0), batch->rows, offsets)));
+    for (size_t i = 0; i < *count; i++) {
+        batch->gathered[i].data = batch->joined + offsets[i];
+        batch->gathered[i].shape[0] = batch->rows;
+        TSM_TRY(tenshm_batch_gather_into(batch, i, batch->gathered[i].data));
+    }
+    return 0;
 }
 
 static int declare_piece(struct tenshm_batch *batch, size_t index)

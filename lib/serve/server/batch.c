@@ -138,5 +138,5 @@ void tsm_batch_finish(struct tenshm_batch *batch, int code, uint64_t version, in
 void tsm_batch_close(struct tenshm_batch *batch)
 {
     drop_details(batch);
-    tsm_served_region_unmap(&batch->joined);
+    free(batch->joined);
 }

@@ -20,9 +20,10 @@ struct tenshm_batch {
     bool running, is_slow;
     int64_t started, time_waking; /* The second is the connections' at that moment. */
     uint64_t rows;
-    size_t count;                    /* The number of pieces. */
-    struct tsm_served_region joined; /* Where tenshm_batch_gather() joins the pieces. */
-    struct tenshm_bytes details;     /* From tenshm_batch_explain(). */
+    size_t count; /* The number of pieces. */
+    char *joined; /* Where tenshm_batch_gather() joins the pieces. */
+    uint64_t joined_size;
+    struct tenshm_bytes details; /* From tenshm_batch_explain(). */
     struct tsm_signature outputs;
     struct tenshm_array inputs[TENSHM_MAX_CALL_ARRAYS], gathered[TENSHM_MAX_CALL_ARRAYS];
     struct tsm_piece_origin origins[TENSHM_MAX_PIECES];

@@ -1,7 +1,5 @@
 #include "serve/server/regions.h"
 
-#include <sys/mman.h>
-
 #include "core/error.h"
 #include "data/gpu/gpu.h"
 
@@ -9,8 +7,6 @@
 #define MAX_RETIRED_REGIONS 1024
 /* Unpinning takes 0.1 ms, or 2.5 ms for 64 MiB, unless it has to wait for a kernel. */
 #define LONGEST_UNPINNING (5 * TSM_MILLISECOND)
-/* CUDA copies less than this about as fast from pageable memory. */
-#define WORTH_PINNING (64 * 1024)
 
 void tsm_served_region_unmap(struct tsm_served_region *region)
 {
@@ -60,37 +56,24 @@ void tsm_regions_free(struct tsm_regions *regions, struct tsm_served_region *reg
         unpin_until(regions, TSM_NEVER);
 }
 
-static int pin(struct tsm_served_region *region, int device, char **on_device)
+static int expose(struct tsm_served_region *region, int device)
 {
+    if (device == TENSHM_HOST) {
+        region->for_engine = region->mapping.base;
+        return 0;
+    }
     TSM_GPU_SCOPE(gpu);
     TSM_TRY(tsm_gpu_enter(&gpu, device));
-    TSM_TRY(
-        gpu.cuda->pin(region->mapping.base, region->mapping.bounds.size, true, (void **)on_device));
+    TSM_TRY(gpu.cuda->pin(region->mapping.base, region->mapping.bounds.size, true,
+                          (void **)&region->for_engine));
     region->pinned_on = device;
     return 0;
 }
 
-/*
- * An engine on the host is often a function that copies its inputs to a GPU, which is several times
- * faster from pinned memory. So inputs are pinned, if that works, in a process that uses a GPU.
- */
-static int expose(const struct tsm_regions *regions, struct tsm_served_region *region,
-                  bool is_input)
-{
-    if (regions->device != TENSHM_HOST)
-        return pin(region, regions->device, &region->for_engine);
-    region->for_engine = region->mapping.base;
-    int device =
-        is_input && region->mapping.bounds.size >= WORTH_PINNING ? tsm_gpu_in_use() : TENSHM_HOST;
-    if (device != TENSHM_HOST)
-        pin(region, device, &(char *){NULL});
-    return 0;
-}
-
 static int replace(struct tsm_regions *regions, struct tsm_served_region *region,
-                   struct tsm_served_region *fresh, bool is_input)
+                   struct tsm_served_region *fresh)
 {
-    int code = expose(regions, fresh, is_input);
+    int code = expose(fresh, regions->device);
     if (code < 0) {
         tsm_served_region_unmap(fresh);
         return code;
@@ -105,7 +88,7 @@ int tsm_regions_adopt_request(struct tsm_regions *regions, struct tsm_served_reg
 {
     struct tsm_served_region fresh = {0};
     TSM_TRY(tsm_region_map(&fresh.mapping, regions->segment, bounds));
-    return replace(regions, region, &fresh, true);
+    return replace(regions, region, &fresh);
 }
 
 int tsm_regions_make_answer(struct tsm_regions *regions, struct tsm_served_region *region,
@@ -118,21 +101,8 @@ int tsm_regions_make_answer(struct tsm_regions *regions, struct tsm_served_regio
     if (code == 0)
         code = tsm_region_map(&fresh.mapping, regions->segment, bounds);
     if (code == 0)
-        code = replace(regions, region, &fresh, false);
+        code = replace(regions, region, &fresh);
     if (code < 0)
         tsm_region_release(regions->segment, bounds);
     return code;
-}
-
-int tsm_regions_make_private(struct tsm_regions *regions, struct tsm_served_region *region,
-                             uint64_t need)
-{
-    /* Half is added, because batches vary more in size than requests do. */
-    uint64_t size = tsm_round_up(need + need / 2, tsm_page_size());
-    char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (base == MAP_FAILED)
-        return tsm_fail_memory();
-    madvise(base, size, MADV_HUGEPAGE);
-    struct tsm_served_region fresh = {.mapping = {.bounds.size = size, .base = base}};
-    return replace(regions, region, &fresh, true);
 }

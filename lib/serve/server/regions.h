@@ -26,15 +26,13 @@ struct tsm_regions {
 };
 
 /*
- * Each of these replaces `region`: by the request region that a client has made, by a new answer
- * region, or by private memory in which to join a batch. On failure, the old one stays.
+ * Each of these replaces `region`: by the request region that a client has made, or by a new answer
+ * region. On failure, the old one stays.
  */
 int tsm_regions_adopt_request(struct tsm_regions *regions, struct tsm_served_region *region,
                               struct tsm_region_bounds bounds);
 int tsm_regions_make_answer(struct tsm_regions *regions, struct tsm_served_region *region,
                             uint64_t need);
-int tsm_regions_make_private(struct tsm_regions *regions, struct tsm_served_region *region,
-                             uint64_t need);
 
 /* Give a region's memory back, at once or, if it is pinned, later. */
 void tsm_regions_free(struct tsm_regions *regions, struct tsm_served_region *region);

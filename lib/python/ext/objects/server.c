@@ -3,6 +3,9 @@
 #include "python/ext/codec/calls.h"
 #include "python/ext/common/handle.h"
 
+/* CUDA copies less than this about as fast from pageable memory. */
+#define SMALLEST_OWN_BUFFER (64 * (uint64_t)1024)
+
 int fail_batch(struct tenshm_batch *batch)
 {
     static PyObject *describe;
@@ -19,28 +22,41 @@ int fail_batch(struct tenshm_batch *batch)
     return FUNCTION_RAISED;
 }
 
-/* Join the requests of a batch into new arrays, which the function may change or keep. */
-static PyObject *copy_inputs(struct form *form, const struct tenshm_batch *batch)
+static PyObject *allocate_input(const struct python_engine *engine, const struct tenshm_array *like,
+                                void **data)
 {
-    size_t count, piece_count;
+    uint64_t size = tenshm_array_bytes(like);
+    if (!engine->allocate || size < SMALLEST_OWN_BUFFER || !dtype_format(like->dtype))
+        return array_allocate(like, data);
+    OWNED PyObject *memory = PyObject_CallFunction(engine->allocate, "k", size);
+    Py_buffer buffer;
+    if (!memory || PyObject_GetBuffer(memory, &buffer, PyBUF_WRITABLE) < 0)
+        return NULL;
+    *data = buffer.buf;
+    PyBuffer_Release(&buffer);
+    return array_over(like, memory, 0);
+}
+
+/* Join the requests of a batch into new arrays, which the function may change or keep. */
+static PyObject *copy_inputs(const struct python_engine *engine, struct tenshm_batch *batch)
+{
+    size_t count;
     const struct tenshm_array *inputs = tenshm_batch_inputs(batch, &count);
-    const struct tenshm_piece *pieces = tenshm_batch_pieces(batch, &piece_count);
     INCOMING(copies);
     for (size_t i = 0; i < count; i++) {
         void *to;
-        if (!incoming_add(&copies, array_allocate(&inputs[i], &to)))
+        if (!incoming_add(&copies, allocate_input(engine, &inputs[i], &to)))
             return NULL;
-        uint64_t rows = inputs[i].shape[0];
-        uint64_t row_bytes = rows ? tenshm_array_bytes(&inputs[i]) / rows : 0;
-        for (size_t k = 0; k < piece_count; k++)
-            to = mempcpy(to, pieces[k].inputs[i], pieces[k].rows * row_bytes);
+        int code = tenshm_batch_gather_into(batch, i, to);
+        if (code < 0)
+            return raise_code(code);
     }
-    return form_nest(form, inputs, &copies);
+    return form_nest(engine->form, inputs, &copies);
 }
 
 static int compute_arrays(const struct python_engine *engine, struct tenshm_batch *batch)
 {
-    OWNED PyObject *inputs = copy_inputs(engine->form, batch);
+    OWNED PyObject *inputs = copy_inputs(engine, batch);
     OWNED PyObject *result =
         inputs ? PyObject_CallFunctionObjArgs(engine->function, inputs, NULL) : NULL;
     if (!result)
@@ -134,6 +150,7 @@ static void engine_destroy(void *context)
 {
     TSM_AUTO_FREE struct python_engine *engine = context;
     Py_DECREF(engine->function);
+    Py_XDECREF(engine->allocate);
     Py_DECREF(&engine->form->ob_base);
     if (engine->weights) {
         handle_leave(engine->weights);
@@ -147,7 +164,7 @@ static void server_release(struct handle *handle)
 }
 
 static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject *form,
-                        PyObject *weights)
+                        PyObject *weights, PyObject *allocate)
 {
     TSM_AUTO_FREE struct python_engine *engine = calloc(1, sizeof(*engine));
     if (!engine)
@@ -161,6 +178,7 @@ static bool engine_init(struct tenshm_engine *out, PyObject *function, PyObject 
         out->weights = engine->weights->pointer;
     }
     engine->function = Py_NewRef(function);
+    engine->allocate = allocate == Py_None ? NULL : Py_NewRef(allocate);
     engine->form = (struct form *)Py_NewRef(form);
     out->any_shape = engine->form->carries_objects != 0;
     out->context = TSM_TAKE(engine);
@@ -171,17 +189,17 @@ static PyObject *server_create(PyObject *type, PyObject *args, PyObject *keyword
 {
     static char *names[] = {"name",    "function", "form",        "weights",   "max_rows",
                             "batch",   "flags",    "description", "interface", "max_waiting",
-                            "retries", "stateful", "graphs",      NULL};
+                            "retries", "stateful", "graphs",      "allocate",  NULL};
     const char *name;
-    PyObject *function, *form, *weights, *graphs = Py_None;
+    PyObject *function, *form, *weights, *graphs = Py_None, *allocate = Py_None;
     int batch, stateful = false;
     struct tenshm_server_options options = {0};
     struct tenshm_engine engine = {.start = engine_start, .destroy = engine_destroy};
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "zOO!OkpIsskI|pO", names, &name, &function,
-                                     form_type, &form, &weights, &engine.max_rows, &batch,
-                                     &options.flags, &options.description, &options.interface,
-                                     &options.max_waiting, &options.retries, &stateful, &graphs) ||
-        !engine_init(&engine, function, form, weights))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "zOO!OkpIsskI|pOO", names, &name, &function, form_type, &form, &weights,
+            &engine.max_rows, &batch, &options.flags, &options.description, &options.interface,
+            &options.max_waiting, &options.retries, &stateful, &graphs, &allocate) ||
+        !engine_init(&engine, function, form, weights, allocate))
         return NULL;
     engine.unbatched = !batch;
     options.stateful = stateful;

@@ -7,6 +7,7 @@
 struct python_engine {
     PyObject *function;
     struct form *form;
+    PyObject *allocate; /* Optional. Given a size, it gives a buffer for one of a batch's inputs. */
     struct handle *weights; /* Optional. The engine counts as a user, which keeps it open. */
 };
 

@@ -165,6 +165,14 @@ def _prepare_arrays(
     return form, inputs
 
 
+def _pinned_allocator() -> Callable[[int], Any] | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    return lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+
 def serve(
     name: str | None,
     function: Callable[[Any], Any],
@@ -176,6 +184,8 @@ def serve(
     batch: bool = True,
     max_waiting: int | None = None,
     retries: int = 0,
+    stateful: bool = False,
+    pin_memory: bool = False,
     replace: bool = False,
 ) -> Server:
     """Run `function` on a thread of this process, for clients in any process.
@@ -191,9 +201,15 @@ def serve(
     `batch=False` runs each request alone, for a function whose rows affect each other.
 
     While `max_waiting` calls wait, another raises queue.Full. If this process is killed, a
-    successor repeats the calls that were running, up to `retries` times each.
+    successor repeats the calls that were running, up to `retries` times each. `stateful` says
+    that answers depend on earlier calls: calls then begin in order, and each caller gets PeerDied
+    once when the server changes.
+
+    `pin_memory` gives the function its inputs in PyTorch's pinned memory, from which they reach a
+    GPU several times as fast. Any copy from them must have ended when the function returns.
     """
     limits = Limits.checked(max_rows, max_waiting, retries)._replace(batch=batch)
+    allocate = _pinned_allocator() if pin_memory else None
     form: _core.Form
     if objects:
         form, inputs = ObjectForm(), None
@@ -216,6 +232,8 @@ def serve(
             weights=weights,
             replace=replace,
             on_exit=detach,
+            stateful=stateful,
+            allocate=allocate,
         )
         undo.pop_all()
     return Server(owner)
