@@ -305,6 +305,25 @@ def test_list_and_array_lose_nothing_when_processes_change_them_at_once():
     assert list(counts) == [500] * 4
 
 
+def test_list_is_whole_whenever_its_writer_is_killed():
+    items, rounds = tenshm.Manager().list(range(100)), tenshm.Dict.create()
+
+    def shuffle(_):
+        rng = random.Random(rounds.get("count", 0))
+        while True:
+            items.reverse()
+            items.insert(rng.randrange(100), -1)
+            items.remove(-1)
+            rounds.add("count")
+
+    for _ in range(20):
+        with forked(shuffle):
+            eventually(lambda start=rounds.get("count", 0): rounds.get("count", 0) > start)
+        if -1 in items:
+            items.remove(-1)
+        assert items[:] in (list(range(100)), list(range(99, -1, -1)))
+
+
 def test_value_is_a_copy_and_a_nested_dict_is_shared():
     manager = tenshm.Manager()
     outer = manager.dict(plain=[], nested=manager.dict())
