@@ -317,8 +317,9 @@ def test_list_is_whole_whenever_its_writer_is_killed():
             rounds.add("count")
 
     for _ in range(20):
+        start = rounds.get("count", 0)
         with forked(shuffle):
-            eventually(lambda start=rounds.get("count", 0): rounds.get("count", 0) > start)
+            eventually(lambda start=start: rounds.get("count", 0) > start)
         if -1 in items:
             items.remove(-1)
         assert items[:] in (list(range(100)), list(range(99, -1, -1)))
