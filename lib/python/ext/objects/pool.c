@@ -101,20 +101,19 @@ static PyObject *workers_fork(PyObject *type, PyObject *args)
 }
 
 /*
- * Give (rank, pid, status, the status in words) for the next worker that has ended, or None if
- * there is no news. Once all have ended for good and been reported, raise ChildProcessError.
+ * Give (rank, pid, status, the status in words) for the next worker that has started or ended, or
+ * None if there is no news. The words are empty for a start. Once all workers have ended for good
+ * and been reported, raise ChildProcessError.
  */
-static PyObject *workers_next_ending(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *workers_next_event(PyObject *self, PyObject *Py_UNUSED(args))
 {
     ENTER(self);
     struct tenshm_pool_event event = {0};
-    while (!event.ended) {
-        int code = tenshm_pool_next(handle->pointer, 0, &event);
-        if (code < 0)
-            return code == -ETIMEDOUT ? Py_NewRef(Py_None) : raise_code(code);
-    }
+    int code = tenshm_pool_next(handle->pointer, 0, &event);
+    if (code < 0)
+        return code == -ETIMEDOUT ? Py_NewRef(Py_None) : raise_code(code);
     return Py_BuildValue("IiiN", event.rank, event.pid, event.status,
-                         lenient_text(tenshm_pool_status_text(event.status)));
+                         lenient_text(event.ended ? tenshm_pool_status_text(event.status) : ""));
 }
 
 static PyObject *workers_fileno(PyObject *self, PyObject *Py_UNUSED(args))
@@ -180,7 +179,7 @@ static PyMethodDef methods[] = {
     {"fork", workers_fork, METH_VARARGS | METH_CLASS},
     {"supervise", workers_supervise, METH_NOARGS | METH_CLASS},
     {"rank", workers_rank, METH_NOARGS | METH_CLASS},
-    {"next_ending", workers_next_ending, METH_NOARGS},
+    {"next_event", workers_next_event, METH_NOARGS},
     {"fileno", workers_fileno, METH_NOARGS},
     {"signal", workers_signal, METH_VARARGS},
     {"retire", workers_retire, METH_VARARGS},

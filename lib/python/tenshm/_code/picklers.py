@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fcntl
 import functools
+import inspect
 import io
 import os
 import pickle
@@ -120,6 +121,15 @@ def pack_plain(value: Any) -> tuple[Packed, set[str]] | None:
     return ((), file.getvalue()), pickler.definitions
 
 
+def _hooks_of_main(kind: type) -> list[tuple[type, str]]:
+    """The methods of __main__ that ran when a class was made. What they did travels with it."""
+    hooks = [(base, "__init_subclass__") for base in kind.__mro__[1:]]
+    hooks += [
+        (meta, name) for meta in inspect.getmro(type(kind)) for name in ("__new__", "__init__")
+    ]
+    return [(owner, name) for owner, name in hooks if owner.__module__ == "__main__"]
+
+
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Functions go by value without their globals, which the receiver has in its own namespace."""
 
@@ -150,6 +160,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             receive.sent_classes.add(value)
             if id(value) in self.inherited:  # its instances there must see the change
                 make, args = receive.inherited_class, (id(value),)
+            elif hooks := _hooks_of_main(value):
+                make, args = receive.call_without_hooks, (hooks, make, args)
         elif module := self._module_of(value):
             make, args = receive.new_function, (value.__code__, args[-1], module)
             state[1]["__globals__"] = {}

@@ -146,6 +146,17 @@ def inherited_class(identity: int) -> Any:
     return _loading.receiver.classes[identity]
 
 
+def call_without_hooks(hooks: list[tuple[type, str]], make: Callable[..., Any], args: Any) -> Any:
+    hidden = [(owner, name, vars(owner)[name]) for owner, name in hooks if name in vars(owner)]
+    for owner, name, _ in hidden:
+        delattr(owner, name)
+    try:
+        return make(*args)
+    finally:
+        for owner, name, method in hidden:
+            setattr(owner, name, method)
+
+
 def finish_returned_class(kind: type, payload: tuple[Callable[[Any, Any], None], Any]) -> None:
     """Finish unpickling a class in a result. One of the sender's own keeps its own methods."""
     if kind not in sent_classes:

@@ -47,6 +47,7 @@ class Owner(Submitter):
         self._board[protocol.SETTINGS] = settings._replace(
             tasks=self.tasks.name, owner=self.addresses
         )
+        self._unstarted = set(range(settings.processes))
         self._is_stopping = False
         self._wakeup: int | None = os.eventfd(0)  # for the monitor
 
@@ -104,21 +105,28 @@ class Owner(Submitter):
         poller.register(wakeup, select.POLLIN)
         while not self._is_stopping:
             poller.poll()
-            while ending := self._workers.next_ending():
-                self._on_ending(*ending)
+            while event := self._workers.next_event():
+                self._on_event(*event)
         if self._is_idle() and not (self._is_named and self.tasks.qsize()):
             self._finish()
             poller.unregister(wakeup)
             deadline = time.monotonic() + _GRACE
             while poller.poll(1000 * max(deadline - time.monotonic(), 0)):
-                while self._workers.next_ending():
+                while self._workers.next_event():
                     pass
 
+    def _on_event(self, rank: int, pid: int, status: int, ending: str) -> None:
+        rank -= self._questions is not None  # the witness comes first
+        if not ending:
+            self._unstarted.discard(rank)
+        elif rank >= 0:
+            self._on_ending(rank, pid, status, ending)
+        elif status:
+            self.blobs.setdefault(self._question, None)
+        if self.closing and self._is_idle():
+            self._finish()
+
     def _on_ending(self, rank: int, pid: int, status: int, ending: str) -> None:
-        if self._questions and (rank := rank - 1) < 0:  # it was the witness
-            if status:
-                self.blobs.setdefault(self._question, None)
-            return
         if self.settings.threads:
             if status == protocol.LOST_CUDA_STATUS:
                 ending = "lost its CUDA context"
@@ -128,8 +136,6 @@ class Owner(Submitter):
         self._tell_guests(lambda replies: replies.put(notice, timeout=_GRACE))
         if status:
             self._report_killers(ending)
-        if self._is_named and self.closing and self._is_idle():
-            self._finish()
 
     def _report_killers(self, ending: str) -> None:
         """Report the tasks that several workers have died taking, before they could claim them."""
@@ -173,8 +179,11 @@ class Owner(Submitter):
     # Ending
 
     def _finish(self) -> None:
+        """The monitor calls this again whenever a worker starts or ends."""
+        if self._unstarted and not self._is_stopping:
+            return  # each has yet to run the initializer
         with contextlib.suppress(ValueError):  # the monitor has closed them
-            # Guests' tasks may still need new workers. Each ending brings the monitor back here.
+            # Guests' tasks may still need new workers.
             if self._workers and not (self._is_named and self.tasks.qsize()):
                 self._workers.wind_down()
                 if self._questions:
