@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import subprocess
@@ -11,7 +12,7 @@ from typing import Any
 
 import harness
 import numpy as np
-from trials import SPAWN, Trials, installed
+from trials import FORK, SPAWN, Trials, installed
 
 import tenshm
 
@@ -47,10 +48,7 @@ def extra_memory(make: Callable[[], Any], share: bool) -> float:
 def use_torch(arrived: Any, workers: int) -> int:
     torch = importlib.import_module("torch")
     torch.nn.Linear(64, 64)(torch.rand(8, 64)).sum().item()
-    if arrived.add("workers") == workers:
-        arrived["all"] = True
-    arrived.wait("all")
-    return os.getpid()
+    return meet(arrived, workers)
 
 
 def torch_worker_pss(new_pool: Callable[[int], Any], workers: int) -> float:
@@ -58,6 +56,27 @@ def torch_worker_pss(new_pool: Callable[[int], Any], workers: int) -> float:
     with tenshm.Dict.create() as arrived, new_pool(workers) as pool:
         pids = pool.starmap(use_torch, [(arrived, workers)] * workers, 1)
         return sum(map(harness.pss, pids)) / workers / harness.MIB
+
+
+def meet(arrived: Any, workers: int) -> int:
+    if arrived.add("workers") == workers:
+        arrived["all"] = True
+    arrived.wait("all")
+    return os.getpid()
+
+
+def collect_and_meet(arrived: Any, workers: int) -> int:
+    gc.collect()  # as any worker does sooner or later
+    return meet(arrived, workers)
+
+
+def worker_memory_beside_data(new_pool: Callable[[int], Any]) -> float:
+    held = np.ones(100_000_000, np.float32), [[f"{i:08}.jpg"] for i in range(1_000_000)]
+    with tenshm.Dict.create() as arrived, new_pool(4) as pool:
+        pids = pool.starmap(collect_and_meet, [(arrived, 4)] * 4, 1)
+        size = sum(map(harness.private_bytes, pids)) / 4 / harness.MIB
+    del held
+    return size
 
 
 def import_time(statement: str) -> float:
@@ -93,9 +112,21 @@ def run(trials: Trials) -> None:
             },
         )
 
+    forms: dict[str, Callable[[int], Any]] = {
+        "tenshm.Pool": tenshm.Pool,
+        "tenshm.Pool, spawn": functools.partial(tenshm.Pool, start="spawn"),
+        "multiprocessing.Pool": FORK.Pool,
+    }
+    once.compare(
+        "worker beside 400 MB and 1M strings in lists",
+        "MiB private",
+        {name: functools.partial(worker_memory_beside_data, x) for name, x in forms.items()},
+    )
+
     if installed("torch"):
         pools: dict[str, tuple[Callable[[int], Any], int]] = {
             "tenshm.Pool": (tenshm.Pool, TORCH_WORKERS),
+            "tenshm.Pool, spawn ": (functools.partial(tenshm.Pool, start="spawn"), TORCH_WORKERS),
             "spawned Pool": (SPAWN.Pool, SPAWNED_TORCH_WORKERS),
         }
         once.compare(

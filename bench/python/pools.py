@@ -94,6 +94,7 @@ SCENARIOS: dict[str, Callable[[Any], int]] = {
 SIZES = {"16 B": 16, "1 KB": 1 << 10, "16 KB": 16 << 10, "128 KB": 128 << 10, "1 MB": 1 << 20}
 POOLS: dict[str, Callable[..., Any]] = {
     "tenshm.Pool": tenshm.Pool,
+    "tenshm.Pool, spawn": partial(tenshm.Pool, preload=[__name__]),  # which the others inherit
     "multiprocessing.Pool": FORK.Pool,
     "ProcessPoolExecutor": partial(ProcessPoolExecutor, mp_context=FORK),
 }

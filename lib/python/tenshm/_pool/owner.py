@@ -59,7 +59,7 @@ class Owner(Submitter):
             if self._baseline and self._questions:
                 processes = worker.make_processes(count, "fork")
                 origin = worker.Origin(processes, initialize, self._baseline, self._questions)
-                template = functools.partial(worker.run_template, self._board.name, origin)
+                template = functools.partial(self._become_template, origin)
                 self._workers = launch.fork(1 + count, template, restore_handler)
             else:
                 self._initializer = initialize and self.code.store(initialize)
@@ -71,6 +71,12 @@ class Owner(Submitter):
                 )
                 self._workers = launch.spawn(count, worker.__name__, self._board.name)
             self._start_thread(self._monitor)
+
+    def _become_template(self, origin: worker.Origin) -> None:
+        name = self._board.name
+        self._board.close()  # the template opens its own handles, and each costs every fork
+        self._release()
+        worker.run_template(name, origin)
 
     def _ask_witness(self, places: list[Place]) -> list[int | None]:
         assert self._questions

@@ -8,6 +8,7 @@ import gc
 import importlib
 import io
 import itertools
+import mmap
 import multiprocessing
 import multiprocessing.pool
 import os
@@ -150,6 +151,10 @@ class Worker:
         self.tasks = Queue.open(self.settings.tasks)
         self.owner = Link(self.settings.owner.blobs, names.main(), origin.baseline)
         self.rank = self.pid = 0
+        # For each rank, how many workers have started, and how many in a row died as they did.
+        self._starts, self._failures = (
+            memoryview(mmap.mmap(-1, 8 * self.settings.processes)).cast("q") for _ in range(2)
+        )
 
     def describe(self, link: Link, error: BaseException) -> _exceptions.Description:
         if self.origin.baseline and self.origin.baseline.has_cuda:
@@ -161,29 +166,30 @@ class Worker:
         return _exceptions.describe(error, link.pack)
 
     def _seed(self) -> None:
+        """Each page that a new worker touches is copied, so this does no more than it must."""
         if (seed := self.settings.seed) is None:
-            words: Any = np.frombuffer(os.urandom(48), np.uint32)
+            entropy = os.urandom(40)  # the fork has already seeded `random` so
         else:
-            generation = self.board.add(("workers", self.rank))
-            words = np.random.SeedSequence(seed, spawn_key=(self.rank, generation)).generate_state(
-                12
-            )
-            random.seed(words[:4].tobytes())  # otherwise the fork has done so
+            self._starts[self.rank] += 1
+            key = self.rank, self._starts[self.rank]
+            entropy = np.random.SeedSequence(seed, spawn_key=key).generate_state(10).tobytes()
+            random.seed(entropy[:16])
         if "numpy.random" in sys.modules:
-            np.random.seed(words[4:8])
-        torch_seed = int.from_bytes(words[8:10].tobytes(), sys.byteorder)
+            np.random.seed(np.frombuffer(entropy[16:32], np.uint32))
         if torch := sys.modules.get("torch"):
-            torch.manual_seed(torch_seed)
+            torch.manual_seed(int.from_bytes(entropy[32:], sys.byteorder))
         elif seed is not None:
-            sys.meta_path.insert(0, _TorchSeeder(torch_seed))
+            sys.meta_path.insert(0, _TorchSeeder(int.from_bytes(entropy[32:], sys.byteorder)))
 
     def _initialize(self) -> bool:
-        os.environ.update(TENSHM_RANK=str(self.rank), TENSHM_WORKERS=str(self.settings.processes))
+        os.environ["TENSHM_RANK"] = str(self.rank)
+        os.environ["TENSHM_WORKERS"] = str(self.settings.processes)
         self._seed()
         if (initialize := self.origin.initialize) is None:
             return True
         try:
-            if self.board.add(("unfinished starts", self.rank)) > _MAX_FAILED_STARTS:
+            self._failures[self.rank] += 1
+            if self._failures[self.rank] > _MAX_FAILED_STARTS:
                 raise ChildProcessError(f"{_MAX_FAILED_STARTS} workers died in the initializer")
             if isinstance(initialize, int):
                 initialize = self.owner.code.unpack(self.owner.blobs[initialize])
@@ -192,7 +198,7 @@ class Worker:
         except BaseException as error:
             self.owner.replies.put((0, protocol.BROKEN, self.describe(self.owner, error)))
             return False
-        self.board["unfinished starts", self.rank] = 0
+        self._failures[self.rank] = 0
         return True
 
     def run(self, rank: int) -> None:
