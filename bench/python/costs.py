@@ -71,7 +71,7 @@ def collect_and_meet(arrived: Any, workers: int) -> int:
 
 
 def worker_memory_beside_data(new_pool: Callable[[int], Any]) -> float:
-    held = np.ones(100_000_000, np.float32), [[f"{i:08}.jpg"] for i in range(1_000_000)]
+    held = np.ones(100_000_000, np.float32), [f"images/train/{i:08}.jpg" for i in range(1_000_000)]
     with tenshm.Dict.create() as arrived, new_pool(4) as pool:
         pids = pool.starmap(collect_and_meet, [(arrived, 4)] * 4, 1)
         size = sum(map(harness.private_bytes, pids)) / 4 / harness.MIB
@@ -118,7 +118,7 @@ def run(trials: Trials) -> None:
         "multiprocessing.Pool": FORK.Pool,
     }
     once.compare(
-        "worker beside 400 MB and 1M strings in lists",
+        "worker beside 400 MB and 1M strings",
         "MiB private",
         {name: functools.partial(worker_memory_beside_data, x) for name, x in forms.items()},
     )

@@ -1,4 +1,4 @@
-"""One way to start Python workers, through multiprocessing, timed as trial.c times C's."""
+"""One way to start Python workers, through multiprocessing or tenshm.Pool, timed as C's are."""
 
 import argparse
 import errno
@@ -22,6 +22,9 @@ DATA_WAYS = (
     "spawn, attached",
     "fork server, copied",
     "fork server, attached",
+    "Pool fork, inherited",
+    "Pool fork, attached",
+    "Pool spawn, attached",
 )
 GPU_WAYS = ("spawn, a context each", "spawn, served", "fork, served")
 
@@ -34,6 +37,7 @@ STRING_BYTES, INTERPRETER_BYTES, CONTEXT_BYTES = 100, 30 << 20, 1 << 30
 
 ROW = np.eye(1, WIDTH, dtype=np.float32)[0]
 OUTPUT = 0.75  # Of the model, whose weights are 0.5 and whose biases are 0.25.
+KEPT: list[Any] = []
 
 
 def tenshm() -> Any:
@@ -85,11 +89,20 @@ def work(access: str, data: Any, pipe: Connection) -> None:
         data = tenshm().Dataset.open("data")["data"]
     ready = harness.now()
     data(ROW) if on_gpu else first_checksum(data)
-    pipe.send((ready, harness.now()))
+    pipe.send((ready, harness.now(), os.getpid()))
     if count := pipe.recv():
         units, result = call_for_a_while(data) if on_gpu else (count, checksum(data, count))
         pipe.send((units, result, harness.now()))
         pipe.recv()
+
+
+def keep(data: Any) -> None:
+    """A pool's initializer, whose arguments a forked worker inherits."""
+    KEPT.append(data)
+
+
+def work_in_pool(access: str, pipe: Connection) -> None:
+    work(access, KEPT[0], pipe)
 
 
 def try_model(access: str, report: harness.Report) -> None:
@@ -116,11 +129,14 @@ class Trial:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.method, self.access = options.way.split(", ")
-        self.context: Any = multiprocessing.get_context(self.method.replace(" ", ""))
+        self.start = self.method.removeprefix("Pool ").replace(" ", "")
+        self.context: Any = multiprocessing.get_context(self.start)
         self.report = harness.Report("starting", as_json=True)
         self.data: Any = None
         self.server: Any = None
-        self.workers: list[tuple[Any, Connection]] = []
+        self.pipes: list[Connection] = []
+        self.pids: list[int] = []
+        self.to_join: list[Any] = []  # processes, or a pool
 
     def add(self, measure: str, value: float, unit: str) -> None:
         options = self.options
@@ -163,35 +179,51 @@ class Trial:
             process.kill()
             sys.exit(f"{function.__name__}{arguments[:1]} failed, or did not end")
 
-    def time_start(self) -> tuple[float, float]:
-        began = harness.now()
-        data = self.data if self.access in ("inherited", "copied") else None
+    def start_processes(self, data: Any) -> None:
         for _ in range(self.options.workers):
             near, far = self.context.Pipe()
             worker = self.context.Process(target=work, args=(self.access, data, far), daemon=True)
             worker.start()
             far.close()
-            self.workers.append((worker, near))
+            self.pipes.append(near)
+            self.to_join.append(worker)
+
+    def start_pool(self, data: Any) -> None:
+        pool = tenshm().Pool(self.options.workers, keep, (data,), start=self.start)
+        for _ in range(self.options.workers):
+            near, far = self.context.Pipe()
+            pool.apply_async(work_in_pool, (self.access, far))
+            self.pipes.append(near)
+        pool.close()
+        self.to_join.append(pool)
+
+    def time_start(self) -> tuple[float, float]:
+        began = harness.now()
+        data = self.data if self.access in ("inherited", "copied") else None
+        if self.method.startswith("Pool"):
+            self.start_pool(data)
+        else:
+            self.start_processes(data)
         if self.access == "served":  # The server starts last, so forked workers have no torch.
             self.server = importlib.import_module("tenshm.torch").share(
                 make_model(), ROW, name="model"
             )
-        ready, first_results = zip(*(pipe.recv() for _, pipe in self.workers), strict=True)
+        ready, first_results, self.pids[:] = zip(*(x.recv() for x in self.pipes), strict=True)
         return max(ready) - began, min(first_results) - began
 
     def end_workers(self) -> None:
-        for _, pipe in self.workers:
-            pipe.send(0)
-        while self.workers:
-            self.workers.pop()[0].join()
+        while self.pipes:
+            self.pipes.pop().send(0)
+        while self.to_join:
+            self.to_join.pop().join()
 
     def measure_throughput(self) -> None:
         options = self.options
         count = 1 if options.gpu else min(len(self.data), MOST_BYTES_READ // 8 // options.workers)
         began = harness.now()
-        for _, pipe in self.workers:
+        for pipe in self.pipes:
             pipe.send(count)
-        units, results, ends = zip(*(pipe.recv() for _, pipe in self.workers), strict=True)
+        units, results, ends = zip(*(pipe.recv() for pipe in self.pipes), strict=True)
         self.measure_memory()  # Before the checksum below writes to the leader's strings.
         if set(results) != {OUTPUT if options.gpu else checksum(self.data, count)}:
             sys.exit(f"{options.way}: a worker's result is wrong")
@@ -202,7 +234,7 @@ class Trial:
             self.add("throughput", rate, "rows/s" if options.gpu else "strings/s")
 
     def measure_memory(self) -> None:
-        pids = [worker.pid for worker, _ in self.workers]
+        pids = self.pids
         each = len(pids) * harness.MIB
         self.add("total PSS", sum(map(harness.pss, [os.getpid(), *pids])) / harness.MIB, "MiB")
         self.add("worker private", sum(map(harness.private_bytes, pids)) / each, "MiB")

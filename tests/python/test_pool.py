@@ -376,7 +376,7 @@ def test_workers_end_as_multiprocessings_do(options):
             outbox.put(bytes(100_000))
             multiprocessing.util.Finalize(None, os.write, [1, b"finalized\\n"], exitpriority=0)
             finish = lambda: threading.main_thread().join() or os.write(1, b"joined\\n")
-            threading.Thread(target=finish, daemon=False).start()
+            threading.Thread(target=finish).start()
             return multiprocessing.parent_process() is not None
         pool = tenshm.Pool(1, keep, (items,), {options})
         assert pool.apply(task, (0,))

@@ -451,7 +451,7 @@ def test_global_array_over_a_shared_mapping_is_the_same_memory(tmp_path):
 
 def test_forked_workers_keep_what_they_inherited_until_the_caller_changes_it():
     run_script("""
-        import tempfile, threading
+        import tempfile, threading, weakref
 
         class Scratch:
             def __init__(self):
@@ -465,7 +465,10 @@ def test_forked_workers_keep_what_they_inherited_until_the_caller_changes_it():
         scratch, shape, shapes = Scratch(), Shape(), [Shape()]
         guard, log, big = threading.Lock(), open(os.devnull, "w"), np.ones(1 << 22)
 
+        dead = weakref.proxy(Shape())
+
         def look():
+            assert type(dead) is weakref.ProxyType
             with guard:
                 log.write("")
             return id(big), scratch.step, shape.sides, isinstance(globals()["shapes"][0], Shape)

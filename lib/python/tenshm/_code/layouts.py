@@ -119,6 +119,8 @@ class Layouts:
 
     def find_overlaps(self) -> bool:
         """Whether some views that were met overlap. From now on those share a block."""
+        if len(self._met) < 2:
+            return False
         runs: list[tuple[list[int], list[tuple[int, Any]]]] = []
         for (low, high), size, value in sorted(self._met, key=lambda met: met[0]):
             if not runs or low >= runs[-1][0][1]:

@@ -19,6 +19,7 @@ _NOT_DATA = CONSTANT | {*CODE, BuiltinFunctionType, ModuleType, tuple, frozenset
 _LOADS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
 
 Place = tuple[str, str]  # the names of a module and of one of its globals
+Read = tuple[str, str | None]  # a global's name, and the attribute that is taken from it, if any
 
 
 def main() -> dict[str, Any]:
@@ -28,6 +29,8 @@ def main() -> dict[str, Any]:
 def globals_of(module: str) -> dict[str, Any]:
     """Those of a module, if it has been imported. This wakes no module that loads lazily."""
     found = sys.modules.get(module)
+    if type(found) is ModuleType:
+        return found.__dict__
     is_module = issubclass(type(found), ModuleType)
     return object.__getattribute__(found, "__dict__") if is_module else {}
 
@@ -40,11 +43,14 @@ def is_users_file(file: object) -> bool:
 def place_of_code(code: Any) -> Place | None:
     """The global that is this function or class, or that is the class in which it is defined."""
     try:
-        name, *path = code.__qualname__.split(".")
-        found = functools.reduce(getattr, path, globals_of(code.__module__)[name])
+        module, name = code.__module__, code.__qualname__
+        members = globals_of(module)
+        if members.get(name) is code:
+            return module, name
+        name, *path = name.split(".")
+        return (module, name) if functools.reduce(getattr, path, members[name]) is code else None
     except (AttributeError, KeyError, TypeError):
         return None
-    return (code.__module__, name) if found is code else None
 
 
 def name_in_main(code: Any) -> str | None:
@@ -76,8 +82,7 @@ def place_of_data(value: Any) -> Place | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def globals_read_by(code: CodeType) -> frozenset[tuple[str, str | None]]:
-    """The name of each, with the attribute that the code then takes from it, if any."""
+def globals_read_by(code: CodeType) -> frozenset[Read]:
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     reads = frozenset(
         (step.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else None)

@@ -24,7 +24,7 @@ from .._handle import Shared
 from . import names, receive
 from .layouts import Layouts
 from .mapped_arrays import reduce_dataset_view, reduce_file_view
-from .names import CODE, Place
+from .names import CODE, Place, Read
 from .reducers import (
     is_on_gpu,
     is_shared_by_torch,
@@ -73,7 +73,7 @@ class Contents:
 
     def __init__(self) -> None:
         self.definitions: set[str] = set()  # the functions and classes that it has by name
-        self.reads: set[tuple[str, str | None]] = set()  # by the code that it has by value
+        self.reads: set[Read] = set()  # by the code that it has by value
         self._descriptors: list[_Descriptor] = []
 
     def duplicate_for_child(self, number: int) -> int:
@@ -87,14 +87,14 @@ class Contents:
 class _PlainPickler(pickle.Pickler):
     """For small arguments, several times as quick as _CodePickler. It gives up on the rest."""
 
-    __slots__ = ("definitions",)
-    definitions: set[str]
+    __slots__ = ("reads",)
+    reads: set[Read]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CODE):
             place = names.place_of_code(value)
             if place and place[0] == "__main__":
-                self.definitions.add(place[1])
+                self.reads.add((place[1], None))
             is_plain = place and not cloudpickle.list_registry_pickle_by_value()
         elif (kind := type(value)) is MethodType:  # pickle sends its name
             is_plain = getattr(value.__self__, value.__name__, None) == value
@@ -110,15 +110,15 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack_plain(value: Any) -> tuple[Packed, set[str]] | None:
+def pack_plain(value: Any) -> tuple[Packed, set[Read]] | None:
     """Also gives the functions and classes of __main__ that it has by name."""
     pickler = _PlainPickler(file := io.BytesIO(), 5)
-    pickler.definitions = set()
+    pickler.reads = set()
     try:
         pickler.dump(value)
     except Exception:
         return None
-    return ((), file.getvalue()), pickler.definitions
+    return ((), file.getvalue()), pickler.reads
 
 
 def _hooks_of_main(kind: type) -> list[tuple[type, str]]:

@@ -46,6 +46,7 @@ class CodeReceiver:
         classes: Mapping[int, type] | None = None,
     ) -> None:
         self._blobs, self.namespace, self._ask, self.classes = blobs, namespace, ask, classes or {}
+        self._is_guest = namespace is not names.main()
         self._inherited = namespace.copy()  # which also keeps them from being finalized here
         self._bound = namespace.copy()
         self._versions: Versions = {}
@@ -60,7 +61,7 @@ class CodeReceiver:
         for key, group in itertools.groupby(changes, lambda change: change[0]):
             values = self._inherited
             if key != INHERITED:
-                values, finalizable = self.load(self._blobs[key])
+                values, finalizable = self.load(self._blobs[key], has_imports=True)
                 self._never_finalized += finalizable
             for _, name in group:
                 old = self._bound.get(name, _MISSING)
@@ -68,9 +69,11 @@ class CodeReceiver:
                     self.namespace[name] = self._bound[name] = values[name]
                 self._versions[name] = key
 
-    def load(self, packed: Packed) -> Any:
+    def load(self, packed: Packed, has_imports: bool = False) -> Any:
         _loading.receiver = self
-        kind = _Unpickler if self.namespace is names.main() else _GuestUnpickler
+        if not (self._is_guest or has_imports):
+            return pickle.loads(packed[1], buffers=packed[2:])
+        kind = _GuestUnpickler if self._is_guest else _Unpickler
         return kind(io.BytesIO(packed[1]), buffers=packed[2:]).load()
 
     def unpack(self, message: Message) -> Any:

@@ -20,6 +20,7 @@ from . import names
 from .names import CODE, CONSTANT, Place
 from .picklers import Contents, pack_code, pack_plain
 from .receive import INHERITED, Message
+from .reducers import LAZY_IMPORT
 from .snapshot import Snapshot
 
 _CACHED = 256
@@ -38,7 +39,8 @@ class Baseline(NamedTuple):
 
 def digest_at(place: Place, has_cuda: bool) -> int | None:
     value = names.globals_of(place[0]).get(place[1], _MISSING)
-    return None if value is _MISSING else Snapshot(value, place, has_cuda).digest()
+    is_there = value is not _MISSING and type(value) is not LAZY_IMPORT
+    return Snapshot(value, place, has_cuda).digest() if is_there else None
 
 
 def classes_of_main() -> dict[int, type]:
@@ -114,7 +116,7 @@ class _Needs:
 
 
 _NOTHING = _Needs()
-_Reads = frozenset[tuple[str, str | None]]
+_Reads = frozenset[names.Read]
 # What one call of many tasks has needed so far, so that it checks each global once.
 Checked = dict[_Reads, _Needs]
 
@@ -135,14 +137,13 @@ class CodeSender:
         self._seconds_checking = 0.0
 
     def pack(self, value: Any, checked: Checked | None = None) -> Parcel:
-        contents, reads = None, set()
         if plain := pack_plain(value):
-            packed, definitions = plain
+            (packed, reads), contents = plain, None
         else:
             packed, contents = pack_code(value, self._blobs.name)
-            definitions, reads = contents.definitions, contents.reads
+            reads = contents.reads | {(name, None) for name in contents.definitions}
         parcel = Parcel(packed, contents, _NOTHING)
-        if key := frozenset(reads.union((name, None) for name in definitions)):
+        if key := frozenset(reads):
             checked = {} if checked is None else checked
             parcel.needs = checked[key] = checked.get(key) or self._needs_of(key)
         return parcel
@@ -281,7 +282,10 @@ class CodeSender:
         """Give what these use of the user's own modules, and say if the sender has changed it."""
         places = {place for x in found.values() for place in x.snapshot.imported.values()}
         for name, attribute in reads.union(*(x.snapshot.reads for x in found.values())):
-            if attribute and type(module := found[name].value) is ModuleType:
+            module = found[name].value
+            members = vars(module) if type(module) is ModuleType else {}
+            # One that is missing, or is imported lazily, would seem changed by its first use.
+            if attribute and attribute in members and type(members[attribute]) is not LAZY_IMPORT:
                 places.add((module.__name__, attribute))
         places = {x for x in places if names.is_users_file(names.globals_of(x[0]).get("__file__"))}
         new = [_Global(place, self._skips_gpu) for place in places - self._watched.keys()]

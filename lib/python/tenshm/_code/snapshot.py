@@ -76,7 +76,7 @@ class _Hasher(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is id:
             return NotImplemented
-        if isinstance(value, CODE) or self._snapshot.is_reference(value):
+        if issubclass(type(value), CODE) or self._snapshot.is_reference(value):
             self.references.append(value)
             return id, (id(value),)
         with contextlib.suppress(Exception):
@@ -101,7 +101,7 @@ class Snapshot:
     """
 
     def __init__(self, value: Any, place: Place | None = None, skips_gpu: bool = False) -> None:
-        self.reads: set[tuple[str, str | None]] = set()  # the globals that its code reads
+        self.reads: set[names.Read] = set()  # the globals that its code reads
         self.definitions: set[str] = set()  # the functions and classes of __main__ that it holds
         self.imported: dict[int, Place] = {}  # the objects of imported modules that it holds
         self.objects: dict[int, Any] = {}  # all else that is mutable, by id
@@ -135,18 +135,21 @@ class Snapshot:
 
     def is_reference(self, value: Any) -> bool:
         """Whether another process gets the object itself, or its own equal, and not a copy."""
-        if isinstance(value, CODE):
-            place = names.place_of_code(value)
-        elif _has_state_elsewhere(value) or (self._skips_gpu and is_on_gpu(value)):
+        try:
+            if isinstance(value, CODE):
+                place = names.place_of_code(value)
+            elif _has_state_elsewhere(value) or (self._skips_gpu and is_on_gpu(value)):
+                return True
+            else:
+                place = names.place_of_data(value)
+        except Exception:  # a proxy whose object is gone, or not there yet
             return True
-        else:
-            place = names.place_of_data(value)
         is_own = self._place and self._place[0] != "__main__" and value is self._value
         return place is not None and place != self._place and not is_own
 
     def _note_reference(self, value: Any) -> None:
         self._contents.append([id(value)])
-        if not isinstance(value, CODE):
+        if not issubclass(type(value), CODE):
             if place := names.place_of_data(value):
                 self.imported[id(value)] = place
         elif place := names.place_of_code(value):

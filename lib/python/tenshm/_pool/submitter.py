@@ -146,8 +146,8 @@ class Submitter:
             if form & CANCELLABLE and not job._assign(task):
                 self._retire(task)
                 return
-            head = self.source, task, form, function.key
-            size = None if retries or packed else self.tasks._put_plain((*head, arguments))
+            item = self.source, task, form, function.key, arguments
+            size = None if retries or packed else self.tasks._put_plain(item)
             if size is None:
                 size = self._put_packed(sent, packed or self.code.pack(arguments, checked))
         except BaseException as error:
@@ -164,15 +164,14 @@ class Submitter:
 
     def _put_packed(self, sent: _Sent, arguments: Parcel) -> int:
         task, job, index, form, function, _, retries = sent
-        message = arguments.message
+        packed = arguments.packed
         # A retry must get the arrays as they are now, and otherwise there is no need to hold them.
-        loans, pickled, *arrays = arguments.packed
-        arguments.packed = (loans, pickled, *(x.copy() for x in arrays)) if retries else ()
+        arguments.packed = (*packed[:2], *(x.copy() for x in packed[2:])) if retries else ()
         self._sent[task % CELLS] = task, job, index, form, function, arguments, retries
-        item = self.source, task, form | PACKED, function.key, message
+        item = self.source, task, form | PACKED, function.key, (arguments.needs.versions, packed)
         if self.tasks._put_plain(item) is None:
             self.tasks.put(item)
-        return len(pickled) + sum(map(len, arrays))
+        return sum(map(len, packed[1:]))
 
     def _explain(self, error: BaseException) -> BaseException:
         return error
@@ -233,8 +232,10 @@ class Submitter:
     def _made_room(self) -> None:
         # Tiny tasks are fed in long runs, so that the threads seldom trade the GIL.
         if self._backlog:
-            if len(self._sent) <= max(_MAX_TASKS // 2, self._slots) and self._has_room():
-                self._wake_feeder()
+            count = len(self._sent)
+            is_low = count <= _MAX_TASKS // 2 or count <= self._slots
+            if is_low and self._wakeups.empty() and self._has_room():
+                self._wakeups.put(None)
         elif self.closing and not self._sent:
             self._wake_feeder()
 

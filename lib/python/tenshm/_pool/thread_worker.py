@@ -17,9 +17,11 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _core
+from .._channels.channel import leave_all
 from .._channels.dict import Dict
 from .._code.receive import Versions
 from .._core import swap_state
@@ -74,7 +76,7 @@ class ThreadWorker(Worker):
         self._threads = self.settings.threads or 1
         self._guests: dict[str, Link] = {}
         self._trials: set[_Trial] = set()
-        self._inbox: queue.SimpleQueue[_Trial] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Trial | None] = queue.SimpleQueue()
         self._finishes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # for interrupting
         self._loading = threading.Lock()
@@ -91,10 +93,21 @@ class ThreadWorker(Worker):
         if torch := sys.modules.get("torch"):
             # After a fork PyTorch renews its thread pool on first use, which is not thread-safe.
             torch.set_num_threads(torch.get_num_threads())
-        while not self._is_retiring:
-            if self._wait_for(self._has_room) and (task := self._take()):
-                self._admit(task)
+        try:
+            while self._wait_for(self._has_room):
+                if task := self._take():
+                    self._admit(task)
                 del task
+            self._retire()
+        finally:
+            for _ in range(self._started_threads):
+                self._inbox.put(None)
+        if self._trials:  # they are stuck, so their threads cannot be joined
+            leave_all()
+            launch.flush()
+            os._exit(0)
+
+    def _retire(self) -> None:
         reported = None
         while count := sum(not trial.is_stuck() for trial in self._trials.copy()):
             if count != reported:
@@ -109,7 +122,7 @@ class ThreadWorker(Worker):
             self._finishes.get(timeout=_TICK)
         self._look_for_cancelled()
 
-    def _wait_for(self, condition: Any) -> bool:
+    def _wait_for(self, condition: Callable[[], bool]) -> bool:
         while not (self._is_retiring or condition()):
             self._pause()
         return not self._is_retiring
@@ -152,7 +165,7 @@ class ThreadWorker(Worker):
             if len(self._trials) > self._started_threads:
                 # A thread lasts, since libraries keep GPU memory for each that they have seen.
                 self._started_threads += 1
-                threading.Thread(target=self._serve, name="tenshm-trial", daemon=True).start()
+                threading.Thread(target=self._serve, name="tenshm-trial").start()
             self._inbox.put(trial)
         self.tasks.task_done()
 
@@ -181,8 +194,9 @@ class ThreadWorker(Worker):
 
     def _serve(self) -> None:
         try:
-            while True:
-                self._run_trial(self._inbox.get())
+            while trial := self._inbox.get():
+                self._run_trial(trial)
+                del trial
         except BaseException:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
