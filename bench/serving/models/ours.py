@@ -13,7 +13,7 @@ from serving.models.connect_four import Games
 from serving.models.crowd import Crowd, Figures, Loop, Run, in_turns
 
 NAME = "model"
-CALLS_IN_FLIGHT = 2
+CALLS_IN_FLIGHT = 4
 
 
 def _send_rows(case: Case, rank: int, model: Any) -> Loop:
@@ -31,7 +31,7 @@ def search(case: Case, rank: int, model: Any) -> Loop:
 
 
 def _search_with_submit(case: Case, rank: int, model: Any) -> Loop:
-    """Search in one group of games while the network has the other's request."""
+    """Search in one group of games while the network has the others' requests."""
     groups = [Games(case.rows, CALLS_IN_FLIGHT * rank + x) for x in range(CALLS_IN_FLIGHT)]
     requests = [games.request() for games in groups]
     calls = [model.submit(*request) for request in requests]

@@ -52,23 +52,30 @@ int64_t tsm_next_tick(int64_t now)
  * CPU quota it uses the quota up, and the whole group is then stopped. Both look like a slow yield.
  *
  * So each thread earns credit for its time in quick yields, which carries it over a rare slow one.
- * When slow yields have used the credit up, it stops yielding for many times as long as the last
- * one took. Trying again then costs a few percent at most.
+ * When slow yields have used the credit up, it stops yielding for a multiple of the last one's
+ * time. The multiple starts small, since a program's start-up also makes yields slow for a moment.
+ * It grows while yields stay slow, until trying again costs only a few percent.
  */
 bool tsm_yield(int64_t *now, int64_t tolerated)
 {
-    const int64_t max_credit = 10 * TSM_MILLISECOND, pause_per_loss = 32;
-    static _Thread_local int64_t credit, paused_until;
+    const int64_t max_credit = 10 * TSM_MILLISECOND, max_multiple = 64;
+    static _Thread_local struct {
+        int64_t credit, multiple, paused_until;
+    } history;
     int64_t started = *now;
-    if (started < paused_until)
+    if (started < history.paused_until)
         return false;
     sched_yield();
     *now = tsm_now();
     int64_t took = *now - started;
-    credit = tsm_earlier(credit + (took <= tolerated ? took : -took), max_credit);
-    if (credit < 0) {
-        credit = 0;
-        paused_until = *now + tsm_earlier(pause_per_loss * took, TSM_SECOND);
+    history.credit += took <= tolerated ? took : -took;
+    if (history.credit >= max_credit) {
+        history.credit = max_credit;
+        history.multiple = 0;
+    } else if (history.credit < 0) {
+        history.credit = 0;
+        history.paused_until = *now + tsm_earlier(history.multiple * took, TSM_SECOND);
+        history.multiple = tsm_earlier(2 * history.multiple + 1, max_multiple);
     }
     return true;
 }

@@ -8,9 +8,11 @@ static void add_piece(struct tenshm_batch *batch, struct tsm_connection *connect
     batch->origins[batch->count++] =
         (struct tsm_piece_origin){.connection = connection, .first_row = connection->rows_started};
     piece->rows = rows;
-    for (size_t i = 0; i < connection->inputs.count; i++)
-        piece->inputs[i] =
-            connection->input_rows[i] + connection->rows_started * connection->inputs.row_bytes[i];
+    for (size_t i = 0; i < connection->inputs.count; i++) {
+        uint64_t row_bytes = connection->inputs.row_bytes[i];
+        piece->inputs[i] = connection->input_rows[i] + connection->rows_started * row_bytes;
+        batch->bytes += rows * row_bytes;
+    }
     connection->rows_started += rows;
     connection->batches_running++;
     batch->rows += rows;
@@ -21,6 +23,18 @@ static bool can_join(const struct tenshm_batch *batch, const struct tsm_connecti
     return !connection->runs_alone && connection->rows <= batch->engine->max_rows - batch->rows &&
            (batch->engine->any_shape ||
             tsm_signature_equal(&connection->inputs, &batch->origins[0].connection->inputs));
+}
+
+/*
+ * On the host, a batch of many rows and bytes has spread the engine's fixed cost already. Joining
+ * more would only add copies, and push the engine's arrays out of the caches.
+ */
+static bool has_room(const struct tenshm_batch *batch)
+{
+    const uint64_t enough_rows = 512;
+    return batch->rows < batch->engine->max_rows &&
+           (batch->engine->device != TENSHM_HOST || batch->rows < enough_rows ||
+            batch->bytes < TSM_MIB);
 }
 
 static struct tsm_connection *neighbour(struct tsm_connection *connection, bool older)
@@ -34,8 +48,7 @@ static void add_others(struct tenshm_batch *batch, uint64_t max_requests,
                        struct tsm_connection *connection, bool older)
 {
     max_requests = tsm_min(max_requests, TENSHM_MAX_PIECES);
-    for (struct tsm_connection *next;
-         connection && batch->count < max_requests && batch->rows < batch->engine->max_rows;
+    for (struct tsm_connection *next; connection && batch->count < max_requests && has_room(batch);
          connection = next) {
         next = neighbour(connection, older);
         if (!can_join(batch, connection)) {
@@ -53,7 +66,7 @@ bool tsm_batch_form(struct tenshm_batch *batch, struct tsm_connection *first, ui
     if (!tsm_queue_take(batch->connections, first))
         return false;
     uint64_t max_rows = batch->engine->max_rows;
-    batch->count = batch->rows = 0;
+    batch->count = batch->rows = batch->bytes = 0;
     batch->is_slow = first->runs_alone;
     add_piece(batch, first, tsm_min(first->rows - first->rows_started, max_rows));
     if (first->rows_started < first->rows)

@@ -19,7 +19,7 @@ struct tenshm_batch {
     unsigned lane; /* Its index in the server's batches. */
     bool running, is_slow;
     int64_t started, time_waking; /* The second is the connections' at that moment. */
-    uint64_t rows;
+    uint64_t rows, bytes;
     size_t count; /* The number of pieces. */
     char *joined; /* Where tenshm_batch_gather() joins the pieces. */
     uint64_t joined_size;
