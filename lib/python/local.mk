@@ -38,7 +38,7 @@ lib_python__core_la_SOURCES = \
 	lib/python/ext/objects/trainer.c \
 	lib/python/ext/objects/view.c \
 	lib/python/ext/objects/weights.c \
-	lib/python/ext/torch/checklist.c \
+	lib/python/ext/torch/guards.c \
 	lib/python/ext/torch/device.c \
 	lib/python/ext/torch/graph-engine.c \
 	lib/python/ext/torch/replay.c

@@ -133,7 +133,7 @@ def _length(subject: Any, _: None) -> int:
     return len(subject)
 
 
-# The ways to read a value, in the order of `enum reading` in the extension's checklist.c.
+# The ways to read a value, in the order of `enum reading` in the extension's guards.c.
 _READINGS: tuple[Callable[[Any, Any], Any], ...] = _length, dict.get, getattr, _call_on
 _LENGTH, _ENTRY, _ATTRIBUTE, _CALL = range(len(_READINGS))
 _UNREADABLE = object()
