@@ -32,12 +32,13 @@ struct Piece {
     char *joined, *scattered;
     uint64_t size;
 
-    __device__ explicit Piece(const tsm_move_arguments &job)
+    __device__ Piece(const tsm_move_arguments &job, uint32_t array)
     {
-        uint32_t first = blockIdx.y ? job.pieces.ends[blockIdx.y - 1] : 0;
-        joined = job.joined + first * job.row_bytes;
-        scattered = job.pieces.starts[blockIdx.y];
-        size = (job.pieces.ends[blockIdx.y] - first) * job.row_bytes;
+        uint32_t first = blockIdx.y ? job.ends[blockIdx.y - 1] : 0;
+        uint64_t row_bytes = job.arrays[array].row_bytes;
+        joined = job.arrays[array].joined + first * row_bytes;
+        scattered = job.starts[array * gridDim.y + blockIdx.y];
+        size = (job.ends[blockIdx.y] - first) * row_bytes;
     }
 };
 
@@ -48,16 +49,20 @@ __device__ bool is_first_thread()
 
 extern "C" __global__ void join_pieces(const __grid_constant__ tsm_move_arguments job)
 {
-    Piece piece(job);
-    copy_bytes(piece.joined, piece.scattered, piece.size);
+    for (uint32_t array = 0; array < job.array_count; array++) {
+        Piece piece(job, array);
+        copy_bytes(piece.joined, piece.scattered, piece.size);
+    }
     if (job.seed_word && is_first_thread())
         *job.seed_word = job.seed;
 }
 
 extern "C" __global__ void deliver_pieces(const __grid_constant__ tsm_move_arguments job)
 {
-    Piece piece(job);
-    copy_bytes(piece.scattered, piece.joined, piece.size);
+    for (uint32_t array = 0; array < job.array_count; array++) {
+        Piece piece(job, array);
+        copy_bytes(piece.scattered, piece.joined, piece.size);
+    }
     if (job.error_flag && is_first_thread())
         *job.error_flag_on_host = *job.error_flag;
     signal_completion(job.completion);

@@ -12,14 +12,24 @@ struct tsm_span_arguments {
     struct tenshm_span spans[TSM_MAX_SPANS];
 };
 
+/* One launch moves several arrays of a batch, as many as a kernel's 4 KiB of arguments allow. */
+#define TSM_MAX_MOVED_ARRAYS 8
+#define TSM_MAX_MOVED_STARTS (2 * TENSHM_MAX_PIECES)
+
 struct tsm_move_arguments {
-    char *joined; /* The whole array, in device memory. */
-    uint64_t row_bytes;
+    uint32_t array_count;
+    struct {
+        char *joined; /* The whole array, in device memory. */
+        uint64_t row_bytes;
+    } arrays[TSM_MAX_MOVED_ARRAYS];
     uint64_t *seed_word; /* If this is not NULL, the kernel stores `seed` in it. */
     uint64_t seed;
     /* If this is not NULL, the kernel copies it to `error_flag_on_host`. */
     const bool *error_flag;
     bool *error_flag_on_host;
     struct tsm_completion completion;
-    struct tsm_scattered_rows pieces;
+    uint32_t ends[TENSHM_MAX_PIECES]; /* The number of the row after each piece. */
+    /* Where the rows are in the clients' memory: the pieces of one array, then those of the next.
+     */
+    char *starts[TSM_MAX_MOVED_STARTS];
 };

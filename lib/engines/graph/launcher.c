@@ -1,6 +1,6 @@
 /*
- * The graph engine's module. For each batch it queues a kernel for each input, which joins the
- * clients' pieces, then the graph, and then a kernel for each output, which delivers the answers.
+ * The graph engine's module. For each batch it queues a kernel that joins the clients' pieces, then
+ * the graph, and then a kernel that delivers the answers.
  */
 #include "engines/graph/launcher.h"
 
@@ -130,28 +130,45 @@ static uint64_t row_bytes_of(const struct tenshm_array *array)
     return array->shape[0] ? tenshm_array_bytes(array) / array->shape[0] : 0;
 }
 
-static int move_array(CUkernel kernel, const struct tsm_batch_stream *stream,
-                      struct tsm_move_arguments *job, const struct tenshm_array *array,
-                      uint64_t largest_piece)
+/* Move all of a graph's inputs or outputs in as few launches as possible. The last one signals. */
+static int move_arrays(const struct tsm_batch_stream *stream, const struct tenshm_batch *batch,
+                       const struct tenshm_graph *graph, enum tsm_batch_side side,
+                       struct tsm_move_arguments *job)
 {
-    job->joined = array->data;
-    job->row_bytes = row_bytes_of(array);
-    return launch_copy(kernel, job, job->pieces.count, largest_piece * job->row_bytes,
-                       MAX_MOVE_BLOCKS, stream->handle);
+    bool joins = side == TSM_INPUT;
+    const struct tenshm_array *arrays = joins ? graph->inputs : graph->outputs;
+    const struct tenshm_array *given = tenshm_batch_inputs(batch, &(size_t){0});
+    size_t count = joins ? graph->input_count : graph->output_count;
+    uint64_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct tsm_scattered_rows rows;
+        uint64_t most_rows =
+            tsm_list_rows(batch, side, joins ? tsm_graph_find_input(graph, i, given) : i, &rows);
+        size_t place = job->array_count++;
+        job->arrays[place].joined = arrays[i].data;
+        job->arrays[place].row_bytes = row_bytes_of(&arrays[i]);
+        memcpy(job->ends, rows.ends, rows.count * sizeof(*rows.ends));
+        memcpy(job->starts + place * rows.count, rows.starts, rows.count * sizeof(*rows.starts));
+        largest = tsm_max(largest, most_rows * job->arrays[place].row_bytes);
+
+        bool is_last = i + 1 == count;
+        if (!is_last && place + 1 < TSM_MAX_MOVED_ARRAYS &&
+            (place + 2) * rows.count <= TSM_COUNT(job->starts))
+            continue;
+        if (is_last && !joins)
+            job->completion = tsm_batch_stream_completion(stream);
+        TSM_TRY(launch_copy(kernels.handles[joins ? JOIN_PIECES : DELIVER_PIECES], job, rows.count,
+                            largest, MAX_MOVE_BLOCKS, stream->handle));
+        job->array_count = largest = 0;
+    }
+    return 0;
 }
 
 static int join_inputs(const struct tsm_launcher *launcher, const struct tenshm_batch *batch,
                        const struct tenshm_graph *graph, uint64_t seed)
 {
-    const struct tsm_batch_stream *stream = &launcher->streams[tenshm_batch_lane(batch)];
     struct tsm_move_arguments job = {.seed_word = graph->seed, .seed = seed};
-    const struct tenshm_array *given = tenshm_batch_inputs(batch, &(size_t){0});
-    for (size_t i = 0; i < graph->input_count; i++) {
-        uint64_t largest =
-            tsm_list_rows(batch, TSM_INPUT, tsm_graph_find_input(graph, i, given), &job.pieces);
-        TSM_TRY(move_array(kernels.handles[JOIN_PIECES], stream, &job, &graph->inputs[i], largest));
-    }
-    return 0;
+    return move_arrays(&launcher->streams[tenshm_batch_lane(batch)], batch, graph, TSM_INPUT, &job);
 }
 
 /*
@@ -170,14 +187,7 @@ static int deliver_outputs(const struct tsm_launcher *launcher, const struct ten
     struct tsm_move_arguments job = {.error_flag = graph->alarm,
                                      .error_flag_on_host = error_flag_of(stream)};
     *job.error_flag_on_host = false;
-    for (size_t i = 0; i < graph->output_count; i++) {
-        if (i + 1 == graph->output_count)
-            job.completion = tsm_batch_stream_completion(stream);
-        uint64_t largest = tsm_list_rows(batch, TSM_OUTPUT, i, &job.pieces);
-        TSM_TRY(
-            move_array(kernels.handles[DELIVER_PIECES], stream, &job, &graph->outputs[i], largest));
-    }
-    return 0;
+    return move_arrays(stream, batch, graph, TSM_OUTPUT, &job);
 }
 
 static int declare_outputs(struct tenshm_batch *batch, const struct tenshm_graph *graph)

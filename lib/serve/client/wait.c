@@ -6,6 +6,8 @@
  *   there. Each client's own timer then wakes it, where the server would wake them one by one.
  * - Otherwise: sleep until the server wakes us.
  */
+#include <sched.h>
+
 #include "core/error.h"
 #include "serve/client/client.h"
 
@@ -16,6 +18,7 @@
 #define TIMER_DELAY (70 * TSM_MICROSECOND)
 #define MIN_MARGIN (40 * TSM_MICROSECOND)
 #define MAX_MARGIN (200 * TSM_MICROSECOND)
+#define LONGEST_TIME_SLICE (10 * TSM_MILLISECOND) /* A tick, at the lowest rate. */
 
 struct waiter {
     struct tenshm_call *const *calls;
@@ -58,6 +61,18 @@ static void plan_yielding(struct waiter *waiter)
         waiter->yield_from = due - margin - TIMER_DELAY;
         waiter->yield_until = due + 2 * margin;
     }
+}
+
+/*
+ * A yield on a busy server's own core lasts for the server's time slice, but that time is not lost.
+ * A client that slept instead would be woken on the same core, and interrupt the server each time.
+ */
+static int64_t tolerated_here(const struct waiter *waiter)
+{
+    const struct tsm_server_shared *shared = tsm_call_slot(waiter->calls[0])->session->shared;
+    uint32_t crowded = atomic_load_explicit(&shared->crowded_core, memory_order_relaxed);
+    return crowded == (uint32_t)sched_getcpu() + 1 ? waiter->tolerated + LONGEST_TIME_SLICE
+                                                   : waiter->tolerated;
 }
 
 static bool find_done(const struct waiter *waiter, size_t *index)
@@ -129,7 +144,7 @@ static int wait_any(struct tenshm_call *const *calls, size_t count, int64_t dead
         if (now >= waiter.yield_from && now < waiter.yield_until) {
             if (now >= waiter.started + BLOCK_SIGNALS_AFTER)
                 tsm_signals_block(&waiter.signals);
-            if (tsm_yield(&now, waiter.tolerated))
+            if (tsm_yield(&now, tolerated_here(&waiter)))
                 continue;
             waiter.yield_until = now;
         }

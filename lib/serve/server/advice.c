@@ -3,6 +3,8 @@
  * 3 us, which would limit the throughput of a fast engine. So clients yield while batches are
  * quick. When batches are slow, clients sleep and leave the cores free.
  */
+#include <sched.h>
+
 #include "serve/server/server.h"
 
 #define QUICK_BATCH (400 * TSM_MICROSECOND)
@@ -37,5 +39,7 @@ void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *
     bool should_sleep = server->slow_batches >= SLOW_BATCHES_TO_SLEEP;
     set(&server->shared->spin_ns,
         should_sleep ? 0 : CLIENT_SPIN_NS + SPIN_NS_PER_CLIENT * server->connections.count);
+    bool is_crowded = server->connections.count >= server->cores;
+    set(&server->shared->crowded_core, is_crowded ? (uint32_t)sched_getcpu() + 1 : 0);
     set(&server->shared->wake_early, !short_of_cores && server->pacer.batch_time < LONG_BATCH);
 }

@@ -7,6 +7,7 @@
 #define SERVER_SPIN_NS (200 * TSM_MICROSECOND)
 /* Once nothing has happened for this long, a nap between polls is a small part of the batch. */
 #define NAP_AFTER (2 * TSM_MILLISECOND)
+#define CORES_TO_KEEP_ONE 8
 #define LONGEST_NAP (500 * TSM_MICROSECOND)
 #define IDLE_BEFORE_TRIM (2 * TSM_SECOND)
 
@@ -193,7 +194,8 @@ static void periodic_checks(struct tenshm_server *server, int64_t idle_for)
 /* A batch that ends wakes nobody, so the server polls it, more and more lazily. */
 static void pause_while_running(struct tenshm_server *server, int64_t idle_for)
 {
-    if (idle_for < SERVER_SPIN_NS) {
+    /* With cores to spare, clients can run elsewhere, and a yield to them would delay the poll. */
+    if (idle_for < (server->cores >= CORES_TO_KEEP_ONE ? NAP_AFTER : SERVER_SPIN_NS)) {
         tsm_relax();
     } else if (idle_for >= NAP_AFTER || !tsm_yield(&server->now, TSM_QUICK_YIELD)) {
         int64_t nap = tsm_earlier(idle_for / 128, LONGEST_NAP);
