@@ -62,18 +62,17 @@ bool tsm_same_interface(const struct tsm_server_shared *a, const struct tsm_serv
     return strncmp(a->interface, b->interface, sizeof(a->interface)) == 0;
 }
 
-bool tsm_wake_slots(struct tsm_server_shared *shared, uint32_t word, uint32_t bits)
+void tsm_wake_slots(struct tsm_server_shared *shared, uint32_t word, uint32_t bits)
 {
     _Atomic uint32_t *sleepers = &shared->sleepers[word];
     uint32_t asleep = bits & atomic_load_explicit(sleepers, memory_order_relaxed);
     if (!asleep)
-        return false;
+        return;
     /* A sleeper whose bit this clears read the futex before it set the bit. So the addition stops
      * it, even if it has not reached the kernel yet and another thread sets the bit again. */
     atomic_fetch_and(sleepers, ~asleep);
     atomic_fetch_add(&shared->wakes[word], 1);
     tsm_futex_wake(&shared->wakes[word], INT_MAX, asleep);
-    return true;
 }
 
 struct tsm_sleep tsm_sleep_prepare(struct tsm_server_shared *shared, uint32_t slot)

@@ -183,9 +183,9 @@ static inline void tsm_clear_waiting(struct tsm_server_shared *shared, uint32_t 
 /*
  * Wake whoever sleeps on the slots `bits` of one word. Put a seq_cst fence between this and the
  * store that they wait for. It pairs with the fence in tsm_sleep_prepare(): either this sees their
- * bits, or they see the store and do not sleep. Returns whether it made a system call.
+ * bits, or they see the store and do not sleep.
  */
-bool tsm_wake_slots(struct tsm_server_shared *shared, uint32_t word, uint32_t bits);
+void tsm_wake_slots(struct tsm_server_shared *shared, uint32_t word, uint32_t bits);
 
 static inline void tsm_wake_slot(struct tsm_server_shared *shared, uint32_t slot)
 {

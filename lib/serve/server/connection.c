@@ -246,14 +246,15 @@ void tsm_connections_wake(struct tsm_connections *connections)
         return;
     connections->any_to_wake = false;
     atomic_thread_fence(memory_order_seq_cst); /* See tsm_wake_slots(). */
-    int64_t started = tsm_now();
-    bool woke = false;
-    for (uint32_t word = 0, words = tsm_slot_words_used(connections->shared); word < words;
-         word++) {
-        if (connections->to_wake[word])
-            woke |= tsm_wake_slots(connections->shared, word, connections->to_wake[word]);
+    struct tsm_server_shared *shared = connections->shared;
+    for (uint32_t word = 0, words = tsm_slot_words_used(shared); word < words; word++) {
+        uint32_t asleep = connections->to_wake[word] &
+                          atomic_load_explicit(&shared->sleepers[word], memory_order_relaxed);
         connections->to_wake[word] = 0;
+        if (asleep) {
+            int64_t started = tsm_now();
+            tsm_wake_slots(shared, word, asleep);
+            connections->time_waking += tsm_now() - started;
+        }
     }
-    if (woke)
-        connections->time_waking += tsm_now() - started;
 }
