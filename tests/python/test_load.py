@@ -186,6 +186,12 @@ def test_text_that_is_no_plain_table_is_refused(pa, name, content, message):
     assert name not in names()
 
 
+def test_csv_with_line_breaks_only_in_later_cells(pa):
+    cell = "1,a\n" * 1000
+    Path("t.csv").write_text("n,s\n" + "1,a\n" * 30 + f'2,"{cell}"\n' * 600)
+    assert Dataset.load(None, "t.csv")["s"] == ["a"] * 30 + [cell] * 600
+
+
 def test_shards_widen_but_never_round(pa):
     Path("0.csv").write_text("x,y\n1,a\n")
     Path("1.csv").write_text("y,x\nb,0.5\n")

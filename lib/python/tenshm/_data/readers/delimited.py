@@ -149,13 +149,15 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
     header, *rows = _first_rows(text[stated.end() :] if stated else text, delimiter)
     _check_header(header, path)
 
-    def parse(kinds: dict[str, Any]) -> Any:
+    def parse(kinds: dict[str, Any], has_breaks: bool) -> Any:
         source.seek(0)
         return pa_csv.read_csv(
             source,
             pa_csv.ReadOptions(skip_rows=int(bool(stated)), encoding=encoding),
             pa_csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=len(header) > 1
+                delimiter=delimiter,
+                newlines_in_values=has_breaks,
+                ignore_empty_lines=len(header) > 1,
             ),
             pa_csv.ConvertOptions(
                 column_types=kinds,
@@ -171,11 +173,12 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
         for name, *cells in zip(header, *rows[:-1], strict=False)
         if delimiter != ";" and "." in "".join(cells) and all(map(_DECIMAL.fullmatch, cells))
     }
-    if decimals:
-        with contextlib.suppress(pa.ArrowInvalid):  # A later row has something else there.
-            return parse(as_text | decimals), delimiter
+    has_breaks = any("\n" in cell or "\r" in cell for row in (header, *rows) for cell in row)
+    # The quick way fails if a later row has a word among the decimals, or a line break in a cell.
+    with contextlib.suppress(pa.ArrowInvalid):
+        return parse(as_text | decimals, has_breaks), delimiter
     try:
-        return parse(as_text), delimiter
+        return parse(as_text, has_breaks=True), delimiter
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
             raise refusal(path, _NOT_UTF8) from None
