@@ -43,6 +43,7 @@ BENCHMARKS = {
     "weights": Entry(python("weights"), 90, 60),
     "starting": Entry(python("starting"), 360, 80),
     "files": Entry(python("files"), 360, 160),
+    "sources": Entry(python("files.sources"), 600),
     "calls": Entry(python("serving.calls"), 180),
     "channel": Entry(["bench/channels/messages"], 480),
     "dict": Entry(["bench/channels/dict"], 90),

@@ -5,12 +5,11 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from harness.benchmark import TENSHM, Benchmark, run
 
-from files import attaching, loading, saving, sources, to_gpu
+from files import attaching, loading, saving, to_gpu
 
 PARTS: dict[str, Callable[[Benchmark, Path], None]] = {
     "npy": loading.npy,
@@ -21,8 +20,6 @@ PARTS: dict[str, Callable[[Benchmark, Path], None]] = {
     "attach": attaching.measure,
     "gpu": to_gpu.measure,
     "tenfold": loading.tenfold,
-    "sources": sources.small,
-    **{f"large-{name}": partial(sources.large, name) for name in sources.SOURCES},
 }
 # A GPU's host also runs the parts that gain from its many cores and large memory.
 GPU_PARTS = ["npy", "gpu", "lz4", "tenfold"]

@@ -5,9 +5,13 @@ memory is the peak of anonymous memory: for tenshm over the whole load, and for 
 read alone.
 """
 
+import argparse
 import importlib
 import math
 import multiprocessing
+import signal
+import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -33,6 +37,8 @@ SMALL, LARGE = 10**7, 2 * 10**9  # Bytes in the dataset.
 SHARDS = 8
 SIDE = 224
 PEER = "library, share_memory_"
+TIMED_ONCE = ("csv", "images", "torch-dataset")  # At 2 GB these take the longest.
+CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class Source(NamedTuple):
@@ -237,29 +243,51 @@ def _anonymous_bytes(pid: int | None) -> int:
     return 1024 * int(status.partition("RssAnon:")[2].split()[0])
 
 
-def large(name: str, benchmark: Benchmark, folder: Path) -> None:
+def _measure_large(name: str, subject: str, folder: Path) -> tuple[float, int, object]:
     """Each load has a process of its own, whose allocators have kept no memory from another."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    writer = context.Process(target=_write_large, args=(name, folder))
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=_load_large, args=(name, subject, folder, theirs))
+    process.start()
+    theirs.close()
+    ours.recv()
+    peak = before = _anonymous_bytes(process.pid)
+    ours.send(None)
+    while not ours.poll(0.005):
+        peak = max(peak, _anonymous_bytes(process.pid))
+    ours.recv()
+    seconds, summary = ours.recv()
+    process.join()
+    return seconds, peak - before, summary
+
+
+def large(name: str, benchmark: Benchmark, folder: Path) -> None:
+    CONTEXT.set_forkserver_preload(["torch"])
+    writer = CONTEXT.Process(target=_write_large, args=(name, folder))
     writer.start()
     writer.join()
-    summaries: set[object] = set()
-    for subject in "tenshm", PEER:
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_load_large, args=(name, subject, folder, theirs))
-        process.start()
-        theirs.close()
-        ours.recv()
-        peak = before = _anonymous_bytes(process.pid)
-        ours.send(None)
-        while not ours.poll(0.005):
-            peak = max(peak, _anonymous_bytes(process.pid))
-        ours.recv()
-        seconds, summary = ours.recv()
-        process.join()
-        summaries.add(summary)
+    turns = [
+        {subject: _measure_large(name, subject, folder) for subject in ("tenshm", PEER)}
+        for _ in range(1 if name in TIMED_ONCE else 3)
+    ]
+    _require_agreement({summary for turn in turns for _, _, summary in turn.values()})
+    for subject in turns[0]:
+        seconds = harness.percentile([turn[subject][0] for turn in turns], 0.5)
+        private = math.ceil(max(turn[subject][1] for turn in turns) / MIB)
         benchmark.add(f"{name}, 2 GB", subject, "throughput", LARGE / seconds / 1e9, "GB/s")
-        private = math.ceil((peak - before) / MIB)
         benchmark.add(f"{name}, 2 GB", subject, "private memory", private, "MiB")
-    _require_agreement(summaries)
+
+
+def main() -> int:
+    parts = {"small": small, **{name: partial(large, name) for name in SOURCES}}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=parts, help="run this part")
+    benchmark = Benchmark("sources", parser)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its files are removed.
+    for part in benchmark.options.only or parts:
+        with benchmark.part(part), tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+            parts[part](benchmark, Path(scratch))
+    return benchmark.failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

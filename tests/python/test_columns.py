@@ -126,6 +126,8 @@ def arrow_columns(pa, rng, count, missing):
         "kind": column(pa.dictionary(pa.int8(), pa.string(), True), word),
         "class": column(pa.dictionary(pa.int32(), pa.int64()), lambda: rng.randrange(3)),
         "tokens": column(pa.list_(pa.int32()), lambda: pair()[: rng.randrange(3)]),
+        "words": column(pa.list_(pa.string()), lambda: [word(), word()][: rng.randrange(3)]),
+        "money": column(pa.decimal128(30, 9), lambda: decimal.Decimal(number() ** 2).scaleb(-9)),
         "vector": column(pa.list_(pa.float32(), 2), pair),
         "boxes": column(pa.large_list(pa.list_(pa.int64())), lambda: [pair()] * rng.randrange(3)),
     }
@@ -142,7 +144,17 @@ def test_generated_tables_go_back_to_arrow_as_they_were(pa, tmp_path, count, mis
         assert (back.schema, len(data)) == (table.schema, count)
         for name in table.column_names:
             assert back[name].equals(table[name]), name
-        for name in "id", "flag", "string", "string_view", "kind", "class", "tokens", "boxes":
+        for name in (
+            "id",
+            "flag",
+            "string_view",
+            "kind",
+            "class",
+            "tokens",
+            "boxes",
+            "words",
+            "money",
+        ):
             assert plain(data[name]) == table[name].to_pylist(), name
 
 
@@ -171,7 +183,7 @@ def test_large_columns_chunks_with_their_own_categories_fields_and_tensors(pa):
 
 
 @pytest.mark.parametrize(
-    "values", [[decimal.Decimal("0.1")], [["a"]], [[1, None]], [[[1], [2, 3]]], [[{"a": 1}]]]
+    "values", [[[["a"]]], [["a", None]], [[1, None]], [[[1], [2, 3]]], [[{"a": 1}]]]
 )
 def test_column_that_cannot_be_kept_is_named(pa, values):
     with pytest.raises((TypeError, ValueError), match="'x'"):

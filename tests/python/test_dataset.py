@@ -1,4 +1,5 @@
 import array
+import ctypes
 import errno
 import gc
 import importlib.util
@@ -53,6 +54,7 @@ def test_takes_buffers_dlpack_and_lists_of_numbers():
     sources = {
         "array": array.array("h", [0, 1, 2]),
         "bytes": b"\0\1\2",
+        "ctypes": (ctypes.c_int16 * 3)(0, 1, 2),
         "bytearray": bytearray(b"\0\1\2"),
         "memoryview": memoryview(b"\0.\1.\2")[::2],
         "dlpack": OnlyDLPack(),
@@ -61,6 +63,7 @@ def test_takes_buffers_dlpack_and_lists_of_numbers():
     }
     data = Dataset.create(None, sources)
     assert [value.tolist() for value in data.values()] == [[0, 1, 2]] * len(sources)
+    assert data["ctypes"].dtype == np.int16
 
 
 @pytest.mark.parametrize("records", [["", "a\0b", "héllo ☃"], [b"", b"\xff\0", b"xyz"]])

@@ -79,7 +79,7 @@ def test_weights_load_the_librarys_formats_too(name):
 
 def write_table(pa, table, path, form):
     if form == "parquet":
-        pytest.importorskip("pyarrow.parquet").write_table(table, path)
+        pytest.importorskip("pyarrow.parquet").write_table(table, path, row_group_size=4)
     else:
         options = pa.ipc.IpcWriteOptions(compression="zstd" if form == "feather" else None)
         new = pa.ipc.new_stream if form == "stream" else pa.ipc.new_file
@@ -155,6 +155,7 @@ def test_csv_as_spreadsheets_save_it(pa, content):
     ("text", "expected"),
     [
         ("n,s\nNA,NA\n 2 ,b\n", {"n": [None, 2], "s": [None, "b"]}),
+        ("n,s\n1,\0\x1b[0m\n", {"n": [1], "s": ["\0\x1b[0m"]}),
         ("n\n1\n\n2\n", {"n": [1, None, 2]}),
         ("a;b\n1.234;0x10\n5;+4912\n", {"a": ["1.234", "5"], "b": ["0x10", "+4912"]}),
         (

@@ -53,9 +53,13 @@ static const struct signature {
     {"\xfe\xff", TEXT, "text"},
 };
 
+/* A table's cells may hold anything, so a first line that names several columns is enough. */
 static bool is_text(const unsigned char *bytes, size_t size)
 {
     for (size_t i = 0; i < size; i++) {
+        if (bytes[i] == '\n' &&
+            (memchr(bytes, ',', i) || memchr(bytes, ';', i) || memchr(bytes, '\t', i)))
+            return true;
         if (bytes[i] < ' ' && (bytes[i] < '\t' || bytes[i] > '\r'))
             return false;
     }

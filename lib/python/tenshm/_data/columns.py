@@ -82,6 +82,14 @@ class _Derived(Records):
 
 
 def _read_values(dataset: Dataset, name: str, parts: list[str]) -> Any:
+    if "digits" in parts:
+        from decimal import Decimal
+
+        digits = dataset._array(f"{name}.digits")
+        return _Derived(dataset, name, len(digits), lambda i: Decimal(digits[i]))
+    if "items" in parts:
+        items, bounds = dataset._array(f"{name}.items"), dataset._array(f"{name}.bounds")
+        return _Derived(dataset, name, len(bounds) - 1, lambda i: items[bounds[i] : bounds[i + 1]])
     if "flat" not in parts:
         return dataset._array(f"{name}.filled" if "filled" in parts else name)
     flat, shapes = dataset._array(f"{name}.flat"), dataset._array(f"{name}.shapes")

@@ -17,6 +17,7 @@ from .threads import map_in_threads
 DatasetT = TypeVar("DatasetT", bound=_core.Dataset)
 
 PIECE_BYTES = 8 << 20
+_BATCHES_WORTH_THREADS = 4
 
 
 class _Stream(NamedTuple):
@@ -31,7 +32,7 @@ def bytes_of(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _offsets(lengths: Iterable[Array]) -> Iterator[Array]:
+def to_offsets(lengths: Iterable[Array]) -> Iterator[Array]:
     last = np.zeros(1, np.int64)
     yield last
     for piece in filter(len, lengths):
@@ -61,7 +62,7 @@ class Contents:
         self.entries.append(layout)
         self._streams.append(_Stream(layout.name, False, values))
         if lengths is not None:
-            self._streams.append(_Stream(layout.name, True, _offsets(lengths)))
+            self._streams.append(_Stream(layout.name, True, to_offsets(lengths)))
 
     def describe(self, name: str, **facts: Any) -> None:
         """Add to the note of the column `name`; see columns.py."""
@@ -92,7 +93,7 @@ class Contents:
             for arguments in batch:
                 draft._write(*arguments)
 
-        for _ in map_in_threads(write, self._copies()):
+        for _ in map_in_threads(write, self._copies(), _BATCHES_WORTH_THREADS):
             pass
 
     def to_draft(

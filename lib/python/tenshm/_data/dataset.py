@@ -267,7 +267,7 @@ class Dataset(ArrayReader, _core.Dataset):
         return iter(self._names() if self.closed else self._keys)  # _names() raises then
 
     def __contains__(self, name: object) -> bool:
-        return any(name == key for key in self)
+        return name in list(self)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, str):

@@ -12,7 +12,7 @@ import numpy as np
 from .. import _core
 from . import tree
 from .arrays import Array, Entry, is_instance, layout
-from .contents import PIECE_BYTES, Contents
+from .contents import PIECE_BYTES, Contents, to_offsets
 from .inputs import name_of_values
 from .optional import need
 
@@ -72,7 +72,7 @@ def split(value: Any) -> tree.Container | None:
 def _refuse(name: str, kind: Any) -> TypeError:
     return TypeError(
         f"the column {name!r} has the type {kind}, which cannot be stored; cast it to numbers, "
-        f"times, text, bytes or lists of numbers, or drop it"
+        f"times, text, bytes or lists of those, or drop it"
     )
 
 
@@ -186,19 +186,34 @@ def _is_strings(kind: Any) -> bool:
     return kind in _TEXT or kind in _BYTES or types.is_fixed_size_binary(kind)
 
 
+def _add_lists_of_strings(contents: Contents, name: str, kind: Any, slices: list[Any]) -> None:
+    strings = [items for lists in slices if len(items := lists.flatten())]
+    if any(items.null_count for items in strings):
+        raise ValueError(f"the lists of {name!r} hold missing values; fill or drop them")
+    _add_strings(contents, contents.part(name, "items"), kind.value_type, strings)
+    bounds = Entry(contents.part(name, "bounds"), (sum(map(len, slices)) + 1,), "I64")
+    contents.add_pieces(bounds, to_offsets(map(_lengths, slices)))
+
+
 def _add_values(contents: Contents, name: str, column: Any, row_shape: Any = None) -> None:
     kind, slices = column.type, _slices(column)
-    dtype = None if _is_strings(kind) or _is_list(kind) else _dtype(name, kind)
-    stored = name
-    if column.null_count:
-        stored = name_of_values(contents, name, "V" if dtype is None else dtype.kind)
-    if dtype is not None:
-        values = (_numbers(array, dtype) for array in slices)
-        contents.add_pieces(layout(stored, (len(column),), dtype), values)
+
+    def stored(dtype_kind: str = "V") -> str:
+        return name_of_values(contents, name, dtype_kind) if column.null_count else name
+
+    if _is_strings(kind):
+        _add_strings(contents, stored(), kind, slices)
+    elif types.is_decimal(kind):  # No dtype holds these, and their text is exact.
+        texts = _slices(column.cast(pa.string()))
+        _add_strings(contents, contents.part(name, "digits"), pa.string(), texts)
+    elif _is_list(kind) and _is_strings(kind.value_type):
+        _add_lists_of_strings(contents, name, kind, slices)
     elif _is_list(kind):
-        _add_lists(contents, stored, column, row_shape)
+        _add_lists(contents, stored(), column, row_shape)
     else:
-        _add_strings(contents, stored, kind, slices)
+        dtype = _dtype(name, kind)
+        values = (_numbers(array, dtype) for array in slices)
+        contents.add_pieces(layout(stored(dtype.kind), (len(column),), dtype), values)
     if column.null_count:
         missing = Entry(contents.part(name, "missing"), (len(column),), "BOOL")
         contents.add_pieces(missing, map(_mask, slices))
@@ -206,6 +221,8 @@ def _add_values(contents: Contents, name: str, column: Any, row_shape: Any = Non
 
 def _add_dictionary(contents: Contents, name: str, column: Any) -> None:
     kind = column.type
+    if types.is_nested(kind.value_type) or types.is_decimal(kind.value_type):
+        raise _refuse(name, kind)
     if not column.num_chunks:
         column = pa.chunked_array([pa.array([], kind)])
     if not _is_strings(kind.value_type):  # Numbers stay an array like any other.

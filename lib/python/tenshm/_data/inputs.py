@@ -24,8 +24,14 @@ def is_map_style(value: Any) -> bool:
     kind = type(value)
     if not (hasattr(kind, "__getitem__") and hasattr(kind, "__len__")):
         return False
-    protocols = "__array__", "__array_interface__", "__dlpack__", "keys", "tobytes", "ragged_rank"
-    return not isinstance(value, Sequence) and not any(hasattr(kind, x) for x in protocols)
+    marks = "__array__", "__array_interface__", "__dlpack__", "keys", "toarray", "ragged_rank"
+    if isinstance(value, Sequence) or any(hasattr(kind, mark) for mark in marks):
+        return False
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return True
+    return False
 
 
 def name_of_values(contents: Contents, name: str, kind: str) -> str:

@@ -21,7 +21,7 @@ class Progress:
 
     def show(self, done: int, total: int) -> None:
         elapsed = time.monotonic() - self._start
-        if elapsed < self._next or not total or sys.stderr is None:
+        if elapsed < self._next or done >= total or sys.stderr is None:
             return
         line = f"tenshm: {self._action}: {done / total:.0%} after {elapsed:.0f} s"
         if sys.stderr.isatty():

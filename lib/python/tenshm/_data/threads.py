@@ -14,11 +14,11 @@ R = TypeVar("R")
 _MAX_THREADS = 16
 
 
-def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like Executor.map(), but it takes only a few items ahead, and one item needs no thread."""
+def map_in_threads(function: Callable[[T], R], items: Iterable[T], least: int = 2) -> Iterator[R]:
+    """Like Executor.map(), but it takes few items ahead. Fewer than `least` get no threads."""
     rest = iter(items)
-    first = list(itertools.islice(rest, 2))
-    if len(first) < 2:
+    first = list(itertools.islice(rest, least))
+    if len(first) < least:
         yield from map(function, first)
         return
     from concurrent.futures import Future, ThreadPoolExecutor

@@ -67,6 +67,7 @@ def _to_column(dataset: Dataset, name: str) -> Any:
     parts, zone = note.get("parts", ()), note.get("zone")
     schema = note.get("arrow") and pa.ipc.read_schema(pa.py_buffer(base64.b64decode(note["arrow"])))
     kind = schema.field(0).type if schema else None
+    missing = dataset._array(f"{name}.missing") if "missing" in parts else None
     if "flat" in parts:
         raise TypeError("its rows differ in more than their length")
     if "codes" in parts:
@@ -77,11 +78,15 @@ def _to_column(dataset: Dataset, name: str) -> Any:
         )
         if kind and len(categories) > 2 ** (kind.index_type.bit_width - 1):
             kind = None  # Joined chunks have more categories than each had.
+    elif "items" in parts:
+        items, bounds = dataset._array(f"{name}.items"), dataset._array(f"{name}.bounds")
+        mask = None if missing is None else pa.array(missing)
+        array = pa.LargeListArray.from_arrays(bounds, _from_records(items, None), mask=mask)
     else:
-        values = dataset._array(f"{name}.filled" if "filled" in parts else name)
+        stored = [f"{name}.{part}" for part in ("filled", "digits") if part in parts]
+        values = dataset._array(stored[0] if stored else name)
         if isinstance(kind, pa.FixedShapeTensorType) and isinstance(values, np.ndarray):
             values = values.reshape(len(values), math.prod(values.shape[1:]))
-        missing = dataset._array(f"{name}.missing") if "missing" in parts else None
         array = _from_array(values, zone, missing)
     return array if kind is None else _cast(array, kind)
 

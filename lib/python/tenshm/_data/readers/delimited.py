@@ -12,6 +12,7 @@ import contextlib
 import csv
 import io
 import itertools
+import operator
 import re
 from typing import Any
 
@@ -24,6 +25,7 @@ pc = need("pyarrow.compute", "reading CSV")
 pa_csv = need("pyarrow.csv", "reading CSV")
 
 _SAMPLE_BYTES, _SAMPLE_ROWS, _MAX_HEADER_BYTES = 1 << 16, 20, 1 << 20
+_ROWS_PER_TASK = 1 << 17
 _DELIMITERS = ",\t;|"
 # How people and programs write a missing number. Among text, only those that the file also uses
 # for numbers count, since NA is Namibia too.
@@ -50,7 +52,9 @@ def _cast(column: Any, *kinds: Any) -> Any:
     for kind in kinds:
         with contextlib.suppress(pa.ArrowInvalid):
             column.slice(0, 100).cast(kind)
-            return column.cast(kind)
+            parts = (column.slice(i, _ROWS_PER_TASK) for i in range(0, len(column), _ROWS_PER_TASK))
+            cast = map_in_threads(operator.methodcaller("cast", kind), parts)
+            return pa.chunked_array([chunk for part in cast for chunk in part.chunks], kind)
     return None
 
 

@@ -8,6 +8,7 @@ from ..contents import Contents
 from ..optional import need
 from ..sources import File
 from ..spool import IN_MEMORY_BYTES, explaining_no_room, temporary_file
+from ..threads import map_in_threads
 from . import shards
 
 pa = need("pyarrow", "reading a table")
@@ -25,6 +26,19 @@ def _read_arrow(source: Any) -> Any:
     return table
 
 
+def _read_parquet(source: Any) -> Any:
+    """Row groups are read one by one, since a read of the whole file needs twice the memory."""
+    parquet = need("pyarrow.parquet", "reading Parquet")
+    whole = parquet.ParquetFile(source)
+    if whole.num_row_groups < 2:
+        return whole.read()
+
+    def read(group: int) -> Any:
+        return parquet.ParquetFile(source, metadata=whole.metadata).read_row_group(group)
+
+    return pa.concat_tables(list(map_in_threads(read, range(whole.num_row_groups))))
+
+
 def _read(file: File) -> Any:
     with shards.blaming(file, _KINDS[file.python_format or ""]):
         if file.compressed:
@@ -35,7 +49,7 @@ def _read(file: File) -> Any:
             if file.python_format == "arrow":
                 return _read_arrow(source)
             if file.python_format == "parquet":
-                return need("pyarrow.parquet", "reading Parquet").ParquetFile(source).read()
+                return _read_parquet(source)
             from . import delimited
 
             return delimited.read(source, file.path)
