@@ -5,6 +5,7 @@ import errno
 import gzip
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,13 @@ def test_checkpoint_gives_dotted_names(torch, name, form):
     torch.save(state, "a.pt", _use_new_zipfile_serialization=form != "legacy")
     if form == "gzip":
         Path("a.pt").write_bytes(gzip.compress(Path("a.pt").read_bytes()))
+    if form == "legacy":
+        try:
+            torch.load("a.pt", weights_only=True)
+        except pickle.UnpicklingError:  # Newer releases read this format only by running it.
+            with pytest.raises(tenshm.InvalidInput, match=r"from before PyTorch 1\.6"):
+                Dataset.load(None, "a.pt")
+            return
     for loaded in Dataset.load(None, "a.pt"), Weights.load(name, "a.pt", metadata={"k": "v"}):
         assert list(loaded) == ["model.w", "epoch", "groups.0.lr", "groups.0.ids"]
         assert torch.from_dlpack(loaded.view("model.w")).equal(weight)

@@ -31,7 +31,10 @@ def _survives(part: Array, dtype: np.dtype[Any]) -> bool:
     if not (part.dtype.kind == dtype.kind or {part.dtype.kind, dtype.kind} <= set("biufc")):
         return False
     with np.errstate(all="ignore"):
-        promoted = part.astype(dtype)
+        try:
+            promoted = part.astype(dtype)
+        except OverflowError:  # Newer releases of NumPy raise this for times.
+            return False
         if dtype.kind == "c" and part.dtype.kind != "c":
             promoted = promoted.real
         # The way back saturates on some processors, and would then hide a rounding upwards.

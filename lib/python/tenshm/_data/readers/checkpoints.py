@@ -19,6 +19,11 @@ from . import shards
 
 torch = need("torch", "reading a PyTorch checkpoint")
 
+_TOO_OLD = (
+    "it has the format from before PyTorch 1.6, which this PyTorch cannot read without running "
+    "code; if you trust the file, torch.load() it with weights_only=False and save it again"
+)
+
 
 def _split(value: Any) -> tree.Container | None:
     if isinstance(value, Mapping):
@@ -38,6 +43,8 @@ def _read(file: File) -> dict[str, Any]:
             mmap = not file.compressed and zipfile.is_zipfile(path)
             state = torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
         except pickle.UnpicklingError as error:
+            if "zipfile format" in str(error):
+                raise refusal(file.path, _TOO_OLD) from None
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise refusal(
                 file.path,
