@@ -278,7 +278,10 @@ def large(name: str, benchmark: Benchmark, folder: Path) -> None:
 
 
 def main() -> int:
-    parts = {"small": small, **{name: partial(large, name) for name in SOURCES}}
+    parts: dict[str, Callable[[Benchmark, Path], None]] = {
+        "small": small,
+        **{name: partial(large, name) for name in SOURCES},
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=parts, help="run this part")
     benchmark = Benchmark("sources", parser)
