@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import os
 import random
 import sys
 import threading
 
 import numpy as np
 import pytest
-from support import Gate, names
+from support import FORK, Gate, collect_garbage, eventually, forked, names, run_forked
 
 import tenshm
 from tenshm import Client, serve
@@ -260,3 +261,123 @@ def test_handles_among_objects_live_until_they_arrive_and_no_longer():
         del call
         server(tenshm.Dataset.create(None, np.arange(3)))
         assert names() == before
+
+
+def kinds():
+    return [info.kind for info in tenshm.objects()]
+
+
+def new_datasets(items):
+    return [tenshm.Dataset.create(None, np.arange(3)) for _ in items]
+
+
+def test_handle_in_an_answer_that_nobody_collects_is_freed():
+    gate, before = Gate(), kinds().count("dataset")
+    with serve(None, lambda items: new_datasets(gate(items)), objects=True) as server:
+        gate.opened.set()
+        tenshm.wait([server.submit("dropped")])
+        gate.opened.clear()
+        gate.entered.clear()
+        while not gate.entered.is_set():
+            with pytest.raises(TimeoutError):
+                server("begun", timeout=0.05)
+        gate.opened.set()
+        server("the late answer comes before this one")
+        server("and is then freed")
+        eventually(lambda: kinds().count("dataset") == before)
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_handle_in_an_answer_goes_with_its_caller(is_answered):
+    gate, before, entered = Gate(), kinds().count("dataset"), FORK.Event()
+
+    def function(items):
+        entered.set()
+        return new_datasets(gate(items))
+
+    def call_and_end(_):
+        call = server.submit(1)
+        assert tenshm.wait([call]) if is_answered else entered.wait(30)
+        os._exit(0)
+
+    with serve(None, function, objects=True) as server:
+        if is_answered:
+            gate.opened.set()
+        assert run_forked(call_and_end) == [0]
+        collect_garbage()
+        gate.opened.set()
+        assert server(2)["data"].tolist() == [0, 1, 2]
+        assert gate.seen == [1, 2] and server.stats()["failures"] == 0
+        collect_garbage()
+        assert kinds().count("dataset") == before
+
+
+def test_handle_in_an_answer_outlives_the_servers_process(name):
+    answered = FORK.Event()
+
+    def own(_):
+        with serve(name, new_datasets, objects=True):
+            answered.wait(30)
+
+    with forked(own) as (owner,):
+        (call,) = tenshm.wait([Client(name, timeout=30).submit(1)])
+        answered.set()
+        owner.join()
+    collect_garbage()
+    assert call.result()["data"].tolist() == [0, 1, 2]
+
+
+def test_forked_child_leaves_the_handles_in_its_parents_calls_alone():
+    gate = Gate()
+    with serve(None, gate, objects=True) as server:
+        gate.opened.set()
+        calls = tenshm.wait([server.submit(tenshm.Dataset.create(None, [1]))])
+        gate.opened.clear()
+        gate.entered.clear()
+        gate.block(server)
+        calls.append(server.submit(tenshm.Dataset.create(None, [2])))
+        assert run_forked(lambda _: calls.clear()) == [0]
+        gate.seen.clear()
+        gate.opened.set()
+        assert [call.result()["data"].tolist() for call in calls] == [[1], [2]]
+
+
+@pytest.mark.parametrize("value", [[1, "a"], [2**60 + 1, 0.5], ["a\0", "b"], [(1, "a"), (2, "b")]])
+def test_list_that_no_array_holds_exactly_is_refused_in_both_directions(value):
+    with serve(None, lambda x: value) as server:
+        for request in value, {"x": value}, [1, 2]:
+            with pytest.raises(ValueError, match=r"mixes|ends in NUL"):
+                server(request)
+        with pytest.raises(ValueError, match="ends in NUL"):
+            server("a\0")
+
+
+@pytest.mark.parametrize("index", [None, "id", "city", ["id", "kind"]])
+def test_function_gets_a_frame_like_its_example(pandas, index):
+    frame = pandas.DataFrame(
+        {
+            "id": [7, 8],
+            0: [0.5, 1.5],
+            "kind": pandas.Categorical(["b", "a"], categories=["b", "c", "a"], ordered=True),
+            "count": pandas.array([1, 2], dtype="Int32"),
+            "city": ["Rome", "Århus"],
+            "note": pandas.Series(["x", "y"], dtype=object),
+        }
+    )
+    frame = frame.set_index(index) if index else frame
+    seen = []
+    with serve(None, lambda x: seen.append(x) or x[0], example=frame) as server:
+        assert server(frame).tolist() == [0.5, 1.5]
+        pandas.testing.assert_frame_equal(seen[-1], frame)
+        if not index:
+            with pytest.raises(ValueError, match="'d', which is none of the example's categories"):
+                server(frame.assign(kind="d"))
+
+
+def test_function_that_cannot_be_served_is_refused():
+    async def coroutine(items):
+        return items
+
+    for function in 3, coroutine:
+        with pytest.raises(TypeError, match="needs a function"):
+            serve(None, function, objects=True)

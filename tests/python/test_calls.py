@@ -178,6 +178,32 @@ def test_call_by_range_reads_the_arrays_that_the_server_names():
                 server.submit_range(data, start, stop, ["b"]).result()
 
 
+def test_call_by_range_keeps_a_dataset_that_is_closed_meanwhile(gate, gated):
+    gate.block(gated)
+    with tenshm.Dataset.create(None, {"x": np.arange(5)}) as data:
+        call = gated.submit_range(data, 1, 3)
+    gate.opened.set()
+    assert call.result()["x"].tolist() == [1, 2]
+
+
+def test_call_by_range_fills_a_tuple_in_order():
+    data = tenshm.Dataset.create(None, {"a": [10, 20], "b": [1, 2]})
+    with serve(None, lambda x: x[0] - x[1], example=(0, 0)) as server:
+        assert server.submit_range(data, 0, 2).result().tolist() == [9, 18]
+        assert server.submit_range(data, 0, 2, ["b", "a"]).result().tolist() == [-9, -18]
+
+
+def test_call_by_range_that_would_be_misread_is_refused():
+    arrays = {"output": [1], "#0": [2], "$price": [3], "gaps": np.ma.array([4], mask=[True])}
+    data = tenshm.Dataset.create(None, arrays)
+    with serve(None, lambda x: x) as server:
+        for name in arrays:
+            with pytest.raises((ValueError, TypeError), match=r"rename it|no single array"):
+                server.submit_range(data, 0, 1, name)
+    with serve(None, list, objects=True) as server, pytest.raises(TypeError, match="not rows"):
+        server.submit_range(data, 0, 1, "output")
+
+
 @pytest.fixture(params=["asyncio", "uvloop"])
 def run(request):
     return pytest.importorskip(request.param).run

@@ -166,6 +166,7 @@ class Form:
     positions: tuple[int, ...]
     has_example: bool
     carries_objects: bool
+    ledger: bytes | None
     @staticmethod
     def dtype_number(name: str, /) -> int: ...
 

@@ -1,6 +1,7 @@
 #include "python/ext/objects/call.h"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "python/ext/codec/calls.h"
 #include "python/ext/common/handle.h"
@@ -8,15 +9,31 @@
 
 /* ---- From the library's call to a Python value ----------------------------------------------- */
 
+/* The loans end whether or not anybody has collected the answer. */
+static void end_answer_loans(const struct pending *pending)
+{
+    struct tenshm_answer answer = {0};
+    if (tenshm_call_done(pending->call) && tenshm_call_result(pending->call, 0, &answer) == 0 &&
+        object_row_end_loans(answer.arrays, answer.count))
+        pending->form->answers_have_loans = true;
+}
+
 void pending_release(struct pending *pending)
 {
     /* Dropping a reference may run any code, which must not find the call half released. */
     struct pending taken = *pending;
     *pending = (struct pending){0};
+    if (taken.call && taken.form->carries_objects)
+        end_answer_loans(&taken);
     if (taken.call)
         tenshm_call_close(taken.call);
-    end_loans(taken.kept, taken.tag);
-    Py_XDECREF(taken.kept);
+    if (taken.packed && taken.lender == getpid())
+        end_loans(taken.packed, TAG_LENDING);
+    Py_XDECREF(taken.packed);
+    if (taken.dataset) {
+        handle_leave(taken.dataset);
+        Py_DECREF(&taken.dataset->ob_base);
+    }
     Py_XDECREF(taken.device);
     Py_XDECREF((PyObject *)taken.form);
 }
@@ -62,7 +79,7 @@ static PyObject *copy_output(const struct pending *pending, const struct tenshm_
 static PyObject *output_of(const struct pending *pending, const struct tenshm_answer *answer)
 {
     if (pending->form->carries_objects)
-        return object_row_decode(answer->arrays, answer->count, &pending->form->ob_base, true);
+        return object_row_decode(answer->arrays, answer->count, &pending->form->ob_base);
     INCOMING(copies);
     for (size_t i = 0; i < answer->count; i++)
         if (!incoming_add(&copies, copy_output(pending, &answer->arrays[i])))
@@ -134,6 +151,14 @@ static void let_finish(struct pending *pending)
     dropped->pending = *pending;
     *pending = (struct pending){0};
     push_dropped(dropped);
+}
+
+void pending_give_up(struct pending *pending)
+{
+    if (pending->call && pending->form->answers_have_loans && !tenshm_call_done(pending->call) &&
+        !tenshm_call_cancel(pending->call))
+        let_finish(pending);
+    pending_release(pending);
 }
 
 void free_dropped_calls(bool thorough)

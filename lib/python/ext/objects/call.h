@@ -1,6 +1,7 @@
 /* tenshm.Call, and the steps of a call that client.c shares with it. */
 #pragma once
 
+#include "python/ext/common/handle.h"
 #include "python/ext/objects/form.h"
 
 /* A call that was submitted, and what is needed to turn its answer into a Python value. */
@@ -9,13 +10,18 @@ struct pending {
     struct form *form;
     bool one_row, as_tensors;
     PyObject *device; /* For the tensors, or NULL for the CPU. */
-    /* What the server may still need: a dataset, or the packed object that has this tag. */
-    PyObject *kept;
-    uint64_t tag;
+    /* For a call by range. The call is one of its users, so closing it frees nothing yet. */
+    struct handle *dataset;
+    /* A packed request that has loans. Only `lender` ends them, and no child that it forks. */
+    PyObject *packed;
+    pid_t lender;
 };
 
 /* Cancel the call if that is possible, and leave all zeros. */
 void pending_release(struct pending *pending);
+
+/* As pending_release(), but if the answer is on its way and may have loans, end those later. */
+void pending_give_up(struct pending *pending);
 
 /* Wait for the answer, and give the output. */
 PyObject *pending_result(const struct pending *pending, double timeout, uint64_t *version);

@@ -3,6 +3,8 @@
  * the base of tenshm.Client and tenshm.SharedModel. When many workers share a core, the Python that
  * they run is what limits a server, so a call whose arrays need no conversion runs none.
  */
+#include <unistd.h>
+
 #include "python/ext/codec/calls.h"
 #include "python/ext/common/handle.h"
 #include "python/ext/objects/call.h"
@@ -85,10 +87,10 @@ static int submit_object(struct caller *caller, PyObject *object, struct pending
     if (!object_row_encode(&row, &out->form->ob_base, object))
         return RAISED;
     if (row.message.tag == TAG_LENDING) {
-        out->kept = Py_NewRef(row.message.packed);
-        out->tag = row.message.tag;
+        out->packed = Py_NewRef(row.message.packed);
+        out->lender = getpid();
     }
-    return submit_arrays(caller, row.arrays, TSM_COUNT(row.arrays), out);
+    return object_row_add_ledger(&row) ? submit_arrays(caller, row.arrays, row.count, out) : RAISED;
 }
 
 static bool flatten(struct form *form, const struct request *request, struct outgoing *out)
@@ -114,7 +116,9 @@ static int submit_once(struct caller *caller, const struct request *request, str
 {
     out->form = (struct form *)Py_NewRef(&caller->form->ob_base);
     if (request->dataset) {
-        out->kept = Py_NewRef(&request->dataset->ob_base);
+        if (!(out->dataset = handle_enter(&request->dataset->ob_base)))
+            return RAISED;
+        Py_INCREF(&out->dataset->ob_base);
         return tenshm_client_submit_range(
             ((struct handle *)caller->connection)->pointer, request->dataset->pointer,
             request->arrays, request->count, request->first_row, request->rows, &out->call);
@@ -205,7 +209,7 @@ static bool submit(struct caller *caller, const struct request *request, struct 
     }
 }
 
-#define PENDING TSM_CLEANUP(pending_release)
+#define PENDING TSM_CLEANUP(pending_give_up)
 
 static PyObject *submit_for_call(PyObject *self, const struct request *request)
 {

@@ -276,6 +276,7 @@ static void form_dealloc(PyObject *self)
     struct form *form = (struct form *)self;
     Py_XDECREF(form->pattern);
     Py_XDECREF(form->positions);
+    Py_XDECREF(form->ledger);
     Py_XDECREF(form->template);
     free_instance(self);
 }
@@ -298,6 +299,7 @@ bool form_init(PyObject *module)
         {"positions", T_OBJECT_EX, offsetof(struct form, positions)},
         {"has_example", T_BOOL, offsetof(struct form, has_example)},
         {"carries_objects", T_BOOL, offsetof(struct form, carries_objects)},
+        {"ledger", T_OBJECT, offsetof(struct form, ledger), READONLY},
         {NULL},
     };
     static PyMethodDef methods[] = {{"dtype_number", dtype_number, METH_O | METH_STATIC}, {NULL}};

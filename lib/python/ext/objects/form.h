@@ -28,6 +28,8 @@ struct form {
     /* With an example, keys may come in any order, and a batch has one axis more than a row. */
     char has_example;
     char carries_objects;
+    bool answers_have_loans; /* One has had, so others may. */
+    PyObject *ledger;        /* In a server, that of the caller whose answer is being encoded. */
 
     PyObject *template; /* It serves for as long as the arrays have these names and dtypes. */
     size_t count;

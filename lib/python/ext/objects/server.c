@@ -78,7 +78,7 @@ static PyObject *decode_items(PyObject *form, struct tenshm_batch *batch, size_t
     for (size_t i = 0; items && i < item_count; i++) {
         size_t count;
         const struct tenshm_array *arrays = tenshm_batch_piece_inputs(batch, i, &count);
-        OWNED PyObject *item = object_row_decode(arrays, count, form, false);
+        OWNED PyObject *item = object_row_decode(arrays, count, form);
         if (!item || PyList_Append(items, item) < 0)
             return NULL;
     }
@@ -101,20 +101,30 @@ static PyObject *check_results(PyObject *results, size_t count)
     return TSM_TAKE(tuple);
 }
 
-static int answer_items(PyObject *form, struct tenshm_batch *batch, PyObject *results)
+static bool encode_answer(struct object_row *row, struct form *form, struct tenshm_batch *batch,
+                          size_t index, PyObject *result)
+{
+    size_t count;
+    const struct tenshm_array *request = tenshm_batch_piece_inputs(batch, index, &count);
+    Py_XDECREF(form->ledger);
+    form->ledger = object_row_ledger(request, count);
+    return form->ledger && object_row_encode(row, &form->ob_base, result);
+}
+
+static int answer_items(struct form *form, struct tenshm_batch *batch, PyObject *results)
 {
     PyObject *lending[TENSHM_MAX_PIECES];
     size_t lending_count = 0;
     int code = 0;
     for (Py_ssize_t i = 0; code == 0 && i < Py_SIZE(results); i++) {
         OBJECT_ROW(row);
-        if (!object_row_encode(&row, form, PyTuple_GetItem(results, i))) {
+        if (!encode_answer(&row, form, batch, i, PyTuple_GetItem(results, i))) {
             code = fail_batch(batch);
             break;
         }
         if (row.message.tag == TAG_LENDING)
             lending[lending_count++] = Py_NewRef(row.message.packed);
-        code = tenshm_batch_answer_piece(batch, i, row.arrays, TSM_COUNT(row.arrays));
+        code = tenshm_batch_answer_piece(batch, i, row.arrays, row.count);
     }
     for (size_t i = 0; i < lending_count; i++) {
         if (code < 0) /* No caller will see these answers. */
@@ -128,12 +138,11 @@ static int compute_objects(const struct python_engine *engine, struct tenshm_bat
 {
     size_t count;
     tenshm_batch_pieces(batch, &count);
-    PyObject *form = &engine->form->ob_base;
-    OWNED PyObject *items = decode_items(form, batch, count);
+    OWNED PyObject *items = decode_items(&engine->form->ob_base, batch, count);
     OWNED PyObject *given =
         items ? PyObject_CallFunctionObjArgs(engine->function, items, NULL) : NULL;
     OWNED PyObject *results = given ? check_results(given, count) : NULL;
-    return results ? answer_items(form, batch, results) : fail_batch(batch);
+    return results ? answer_items(engine->form, batch, results) : fail_batch(batch);
 }
 
 static int engine_start(void *context, struct tenshm_batch *batch)

@@ -98,11 +98,29 @@ class Caller(_core.Caller):
         """
         if not 0 <= operator.index(start) <= operator.index(stop) < 1 << 63:
             raise IndexError(f"the rows {start}:{stop} are no range; give 0 <= start <= stop")
+        if self._description.objects:
+            raise TypeError(f"the server {self.name!r} takes objects, not rows; use submit()")
         if arrays is None:
             wanted = list(map(message.key_of_name, self._description.inputs or ()))
             arrays = wanted if wanted and all(x in dataset for x in wanted) else dataset.keys()
         names = (arrays,) if isinstance(arrays, str) else tuple(arrays)
+        self._check_range(dataset, names)
         return self._submit_range(dataset, names, start, stop - start)
+
+    def _check_range(self, dataset: Dataset, names: tuple[str, ...]) -> None:
+        from .._data.columns import check_is_plain  # a worker that sends arrays needs none of it
+
+        # These names travel as they are, and so cannot be escaped as a dict's keys are.
+        inputs = self._description.inputs
+        as_dict = message.structure_of(names) == ("dict", names, (None,) * len(names))
+        for name in names:
+            check_is_plain(dataset, name)
+            is_misread = not as_dict if inputs is None else inputs and name.startswith(message.TEXT)
+            if is_misread and message.name_of_key(name) != name:
+                raise ValueError(
+                    f"a call by range cannot bring an array that is called {name!r}; "
+                    "rename it, or send its rows with submit()"
+                )
 
     def stats(self) -> dict[str, Any]:
         """The server's counters, such as its rows and batches so far and the calls that wait."""

@@ -29,6 +29,7 @@ Flattened = tuple[tuple[Entry, ...], bool, bool, Any]
 Received = list[tuple[str, Any]]  # the name and the value of each array
 
 _NO_RANK = -1
+_NO_CARRIER = ":"  # no object is in its namespace, so none is lent to it
 
 
 def _leaf_pattern(name: str, dtype: np.dtype[Any] | None, rank: int) -> tuple[bytes, int, int]:
@@ -171,13 +172,32 @@ class FunctionForm(_core.Form):
         return message.to_entries(arrays), False, False, None
 
 
+def _exists(ledger: str) -> bool:
+    try:
+        _core.Dict._open(ledger, 0).close()
+    except FileNotFoundError:
+        return False
+    return True
+
+
 class ObjectForm(_core.Form):
     """Either side of a server of objects. It has a channel's hooks; see ext/codec/codec.h."""
 
     def __init__(self) -> None:
         self.carries_objects = True
         # These are imported only here, so that a worker that sends arrays starts sooner.
-        pickling = importlib.import_module("tenshm._channels.pickling")
+        self._pickling = importlib.import_module("tenshm._channels.pickling")
         fields = importlib.import_module("tenshm._channels.fields")
-        self._pack = lambda value: pickling.pack(value, own_ledger().name)
-        self._unpack, self._split, self._join = pickling.unpack, fields.split, fields.join
+        self._unpack, self._split, self._join = self._pickling.unpack, fields.split, fields.join
+
+    def _pack(self, value: Any) -> Any:
+        """The caller's ledger carries the loans; see ext/codec/calls.h."""
+        if self.ledger is None:
+            return self._pickling.pack(value, own_ledger().name)
+        if carrier := self.ledger.decode():
+            try:
+                return self._pickling.pack(value, carrier)
+            except FileNotFoundError:
+                if _exists(carrier):
+                    raise
+        return self._pickling.pack(value, _NO_CARRIER)  # the caller has ended, or is in C

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data import tree
+from .._data import exact, tree
 from .._data.arrays import Array, Entry, is_instance, named_arrays, to_entry, to_host
 
 # Python sends a message's only array under the first name, and the dense engine under the second.
@@ -75,6 +75,10 @@ def structure_of(names: Iterable[str]) -> tree.Structure:
     return "dict", tuple(map(key_of_name, names)), leaves
 
 
+def is_tuple(names: Iterable[str]) -> bool:
+    return all(name.startswith(_MARKS["tuple"]) for name in names)
+
+
 def to_array(name: str, value: Any) -> Any:
     if type(value) is np.ndarray:
         return value
@@ -83,8 +87,16 @@ def to_array(name: str, value: Any) -> Any:
             f"{describe_array(name)} is a table, whose columns would lose their names; "
             "give a dict of its columns, or its to_numpy()"
         )
+    name = key_of_name(name) or "data"  # for errors, as a dataset calls its only array
     if is_instance(value, "pandas", "Series"):
         return np.asarray(to_entry(name, value).values if value.dtype.kind in "biuf" else value)
+    if isinstance(value, list | tuple):
+        try:
+            return exact.to_array(name, value)
+        except TypeError as error:
+            raise TypeError(f"{error}, or serve with objects=True") from None
+    if isinstance(value, str):
+        return exact.to_array(name, [value]).reshape(())
     return to_host(name, value)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import inspect
 import operator
 import os
 import threading
@@ -20,6 +21,7 @@ from . import message, nesting, signature
 from .client import Client
 from .description import Description
 from .forms import FunctionForm, ObjectForm
+from .frames import FrameMaker
 
 _MAX_LIMIT = (1 << 31) - 1
 
@@ -158,7 +160,7 @@ def _prepare_arrays(
         return FunctionForm(None), None
     row = _example_row(example)
     inputs = signature.of_example(row)
-    make_frame = type(example) if message.is_frame(example) else None
+    make_frame = FrameMaker(example) if message.is_frame(example) else None
     form = FunctionForm(inputs, make_frame)
     if all(isinstance(array, np.ndarray) for array in row.values()):
         _try_example(function, row, form, make_frame)
@@ -208,6 +210,8 @@ def serve(
     `pin_memory` gives the function its inputs in PyTorch's pinned memory, from which they reach a
     GPU several times as fast. Any copy from them must have ended when the function returns.
     """
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"serve() needs a function that is not async, and was given {function!r}")
     limits = Limits.checked(max_rows, max_waiting, retries)._replace(batch=batch)
     allocate = _pinned_allocator() if pin_memory else None
     form: _core.Form

@@ -42,11 +42,12 @@ def _mismatch(names: Sequence[str], signature: Signature) -> TypeError:
 
 
 def find_inputs(names: Sequence[str], signature: Signature) -> list[int]:
-    """Give the place in `names` of each input. Arrays with no names, or a lone one, go by order."""
+    """Give the place in `names` of each input. If either side has no names, they go by order."""
     keys, wanted = (list(map(message.key_of_name, x)) for x in (names, signature))
     if sorted(keys) == sorted(wanted):
         return list(map(keys.index, wanted))
-    if len(keys) == len(wanted) and (len(keys) == 1 or not any(keys)):
+    is_unnamed = len(keys) == 1 or not any(keys) or message.is_tuple(signature)
+    if len(keys) == len(wanted) and is_unnamed:
         return list(range(len(keys)))
     raise _mismatch(names, signature)
 
