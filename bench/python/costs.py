@@ -126,14 +126,14 @@ def run(trials: Trials) -> None:
     if installed("torch"):
         pools: dict[str, tuple[Callable[[int], Any], int]] = {
             "tenshm.Pool": (tenshm.Pool, TORCH_WORKERS),
-            "tenshm.Pool, spawn ": (functools.partial(tenshm.Pool, start="spawn"), TORCH_WORKERS),
+            "tenshm.Pool, spawn": (functools.partial(tenshm.Pool, start="spawn"), TORCH_WORKERS),
             "spawned Pool": (SPAWN.Pool, SPAWNED_TORCH_WORKERS),
         }
         once.compare(
             "worker that uses torch",
             "MiB PSS",
             {
-                f"{name}({count})": functools.partial(torch_worker_pss, new_pool, count)
+                f"{name} ({count})": functools.partial(torch_worker_pss, new_pool, count)
                 for name, (new_pool, count) in pools.items()
             },
         )
