@@ -59,6 +59,11 @@ def spawn(count: int, module: str, argument: str) -> _core.Workers:
     )
 
 
+def trim_heap() -> None:
+    """Give back the heap's free pages, whose tables each fork would copy. Only glibc can."""
+    getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+
+
 def has_cuda() -> bool:
     """Whether CUDA has started in this process, after which no forked child can use it."""
     try:

@@ -263,6 +263,7 @@ def run_template(board_name: str, origin: Origin) -> NoReturn:
     _compat.forget_exit_functions()
     run_process = _compat.run_process
     launch.flush()
+    launch.trim_heap()
     gc.freeze()
 
     rank, status = _core.Workers.supervise(), 1
