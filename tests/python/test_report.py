@@ -185,7 +185,7 @@ def test_a_search_through_submit_gets_right_answers():
 def test_only_workers_with_copies_pay_for_the_data():
     rows = bench("starting", "--workers=2", "--megabytes=64")
     private = [row for row in rows if row["measure"] == "worker private"]
-    assert len(private) == 13
+    assert len(private) == 16
     for row in private:
         assert (row["value"] > 60) == row["subject"].endswith("copied"), row
 

@@ -38,6 +38,7 @@ _MAX_TASKS = CELLS // 2
 _MAX_BYTES = 4 << 20  # and stays in the cache
 _SMALL_TASK = 1024  # not counted in bytes
 _TICK = 0.5  # seconds between a guest's looks at the owner
+_SETUP_SECONDS = 10  # for an owner that has just taken its name to fill in the board
 _HOLE = getattr(functools, "Placeholder", object())  # in a partial, from Python 3.14
 
 # A task's number, its job and its index there, its form, its function, its arguments if they are
@@ -374,12 +375,12 @@ class Guest(Submitter):
     def __init__(self, name: str, timeout: float | None) -> None:
         try:
             with Dict.open(protocol.board_name(name), timeout) as board:
-                settings = board[protocol.SETTINGS]
+                settings = board.wait(protocol.SETTINGS, _SETUP_SECONDS)
                 self._owners_replies = Ring.open(settings.owner.replies)
                 super().__init__(Queue.open(settings.tasks), settings)
                 self._board, self.source = board.name, self.blobs.name
                 board[protocol.GUEST, self.replies.name] = None
-        except (FileNotFoundError, KeyError):
+        except (FileNotFoundError, TimeoutError, _core.PeerDied):
             problem = (
                 f"no pool is called {name!r}; start one with Pool(1, threads=N, name={name!r})"
             )
