@@ -188,6 +188,26 @@ def test_list_does_what_the_standard_one_does(standard, seed):
     assert copy.deepcopy(ours) == copy.deepcopy(theirs) != ours
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_long_list_is_right_after_many_changes_in_its_middle(seed):
+    rng, plain = random.Random(seed), list(range(3000))
+    shared = tenshm.Manager().list(plain)
+    for step in range(5000 * seed):  # this splits it as often as it can be split
+        plain.insert(1000, step)
+        shared.insert(1000, step)
+    for step in range(1500):
+        start = rng.randrange(len(plain) + 1)
+        where = slice(start, start + rng.choice([0, 0, 1, 1, 2, rng.randrange(60 * seed + 1)]))
+        plain[where] = shared[where] = [(step, i) for i in range(rng.choice([0, 1, 1, 1, 20]))]
+        if step % 50 == 0:
+            assert shared[:] == plain and shared[::-7] == plain[::-7]
+            assert (shared.pop(0), shared.pop()) == (plain.pop(0), plain.pop())
+    assert list(shared) == plain
+    shared.clear()
+    shared.append(1)
+    assert shared[:] == [1]
+
+
 @pytest.mark.parametrize(("typecode", "length"), [("b", 0), ("i", 128), ("f", 200)])
 def test_array_does_what_the_standard_one_does(standard, typecode, length):
     rng = random.Random(length)

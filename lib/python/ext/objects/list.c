@@ -1,46 +1,24 @@
 /*
- * tenshm._core.List, the base of the Manager's list. It lives in one of the library's dicts, whose
- * keys are consecutive positions. The empty key holds the first of them, so that either end can
- * grow and shrink without moving the rest. Each operation takes the dict's lock, and makes at most
- * one update, so it is atomic even if its process is killed.
+ * tenshm._core.List, the base of the Manager's list. It lives in one of the library's dicts; see
+ * list-runs.h. Each operation takes the dict's lock, and makes at most one update, so it is atomic
+ * even if its process is killed.
  */
-#include "python/ext/objects/dict-batch.h"
-
-TSM_DEFINE_CLEANUP(void, PyMem_Free)
-
-struct span {
-    int64_t first;
-    Py_ssize_t length;
-};
-
-static struct tenshm_bytes key_at(const int64_t *position)
-{
-    return (struct tenshm_bytes){position, sizeof(*position)};
-}
-
-static bool read_span(struct handle *handle, struct span *out)
-{
-    struct tenshm_entry entry = {0};
-    uint64_t keys = 0;
-    out->first = 0;
-    int first = tenshm_dict_get(handle->pointer, "", 0, &out->first, sizeof(out->first), 0, &entry);
-    int code = first < 0 && first != -ENOENT ? first : tenshm_dict_length(handle->pointer, &keys);
-    out->length = (Py_ssize_t)keys - (first == 0);
-    return code == 0 || raise_code(code);
-}
+#include "python/ext/objects/list-runs.h"
 
 /* Turn an index that may count from the end into one that does not, or raise IndexError. */
-static bool check_index(const struct span *span, Py_ssize_t *index, const char *message)
+static bool check_index(const struct runs *runs, Py_ssize_t *index, const char *message)
 {
-    *index += *index < 0 ? span->length : 0;
-    if (*index < 0 || *index >= span->length)
+    *index += *index < 0 ? runs->length : 0;
+    if (*index < 0 || *index >= runs->length)
         return PyErr_Format(PyExc_IndexError, "%s", message);
     return true;
 }
 
-static bool read_item(struct handle *handle, int64_t position, struct read_buffer *to)
+static bool read_item(struct handle *handle, struct runs *runs, Py_ssize_t index,
+                      struct read_buffer *to)
 {
-    int code = look_up(handle, key_at(&position), 0, to);
+    struct item_key key = runs_find(runs, index);
+    int code = look_up(handle, key_bytes(&key), 0, to);
     return code == 0 || raise_code(code);
 }
 
@@ -52,8 +30,8 @@ static Py_ssize_t list_length(PyObject *self)
     if (!handle)
         return -1;
     LOCK_DICT(handle, -1);
-    struct span span;
-    return read_span(handle, &span) ? span.length : -1;
+    struct runs runs;
+    return runs_read(handle, &runs) ? runs.length : -1;
 }
 
 static PyObject *list_item(PyObject *self, Py_ssize_t index)
@@ -62,9 +40,9 @@ static PyObject *list_item(PyObject *self, Py_ssize_t index)
     READ_BUFFER(found);
     {
         LOCK_DICT(handle, NULL);
-        struct span span;
-        if (!read_span(handle, &span) || !check_index(&span, &index, "list index out of range") ||
-            !read_item(handle, span.first + index, &found))
+        struct runs runs;
+        if (!runs_read(handle, &runs) || !check_index(&runs, &index, "list index out of range") ||
+            !read_item(handle, &runs, index, &found))
             return NULL;
         if (found.entry.tag == TAG_LENDING) /* A writer would end its loans. */
             return value_of(self, &found, false);
@@ -81,13 +59,13 @@ static PyObject *list_slice(PyObject *self, PyObject *slice)
         return NULL;
     {
         LOCK_DICT(handle, NULL);
-        struct span span;
-        if (!read_span(handle, &span))
+        struct runs runs;
+        if (!runs_read(handle, &runs))
             return NULL;
-        Py_ssize_t count = PySlice_AdjustIndices(span.length, &start, &stop, step);
+        Py_ssize_t count = PySlice_AdjustIndices(runs.length, &start, &stop, step);
         for (Py_ssize_t i = 0; i < count; i++) {
             READ_BUFFER(found);
-            if (!read_item(handle, span.first + start + i * step, &found) ||
+            if (!read_item(handle, &runs, start + i * step, &found) ||
                 !value_list_append(&values, self, &found))
                 return NULL;
         }
@@ -111,86 +89,30 @@ static PyObject *list_subscript(PyObject *self, PyObject *key)
 
 /* ---- Changing ------------------------------------------------------------------------------ */
 
-/* The value's position is filled in by splice(), since it is known only under the lock. */
+/* The value's key is filled in by runs_splice(), since it is known only under the lock. */
 static bool add_value(struct batch *batch, PyObject *value)
 {
-    return batch_add(batch, &(struct tenshm_item){.key = key_at(&(int64_t){0})}, value);
+    return batch_add(batch, &(struct tenshm_item){.key = key_bytes(&(struct item_key){0})}, value);
 }
 
-/* Move the items at the positions from `start` up to `stop` by `distance`. */
-static bool add_moves(struct batch *batch, int64_t start, int64_t stop, int64_t distance)
-{
-    for (int64_t from = start; distance && from < stop; from++)
-        if (!batch_add_moved(batch,
-                             &(struct tenshm_item){.key = key_at(&(int64_t){from + distance})},
-                             key_at(&from)))
-            return false;
-    return true;
-}
-
-static bool add_first(struct batch *batch, int64_t first)
-{
-    OWNED PyObject *number = PyLong_FromLong(first);
-    return number && batch_add(batch, &(struct tenshm_item){.key = {"", 0}}, number);
-}
-
-/* Commit the batch, and remove the `count` positions from `start` on. */
-static bool commit(struct batch *batch, int64_t start, size_t count)
-{
-    TSM_CLEANUP(PyMem_Free_pointer)
-    void *memory =
-        count ? PyMem_Malloc(count * (sizeof(struct tenshm_bytes) + sizeof(int64_t))) : NULL;
-    if (count && !memory)
-        return PyErr_NoMemory();
-    struct tenshm_bytes *removals = memory;
-    for (size_t i = 0; i < count; i++) {
-        int64_t *position = (int64_t *)&removals[count] + i;
-        *position = start + (int64_t)i;
-        removals[i] = key_at(position);
-    }
-    int code = batch_commit(batch, removals, count);
-    return code == 0 || raise_code(code);
-}
-
-/* Replace the items from `start` up to `stop` with the batch's values, moving the shorter side. */
-static bool splice_in(struct batch *batch, const struct span *span, Py_ssize_t start,
-                      Py_ssize_t stop)
-{
-    int64_t first = span->first, end = first + span->length;
-    int64_t growth = (int64_t)batch->count - (stop - start);
-    bool moves_front = growth && start < span->length - stop;
-    int64_t new_first = moves_front ? first - growth : first;
-    for (size_t i = 0; i < batch->count; i++)
-        memcpy((void *)batch->items[i].key.data, &(int64_t){new_first + start + (int64_t)i},
-               sizeof(int64_t));
-    for (int64_t position = first + start; position < first + stop; position++)
-        if (!batch_drop(batch, key_at(&position)))
-            return false;
-    size_t vacated = growth < 0 ? -growth : 0;
-    if (moves_front)
-        return add_moves(batch, first, first + start, -growth) && add_first(batch, new_first) &&
-               commit(batch, first, vacated);
-    return add_moves(batch, first + stop, end, growth) && commit(batch, end + growth, vacated);
-}
-
-/* The same for the bounds of a slice, which may count from the end or lie outside the list. */
+/* The bounds are those of a slice, so they may count from the end or lie outside the list. */
 static bool replace_slice(struct batch *batch, Py_ssize_t start, Py_ssize_t stop)
 {
     LOCK_DICT(batch->handle, false);
-    struct span span;
-    if (!read_span(batch->handle, &span))
+    struct runs runs;
+    if (!runs_read(batch->handle, &runs))
         return false;
-    Py_ssize_t count = PySlice_AdjustIndices(span.length, &start, &stop, 1);
-    return splice_in(batch, &span, start, start + count);
+    Py_ssize_t count = PySlice_AdjustIndices(runs.length, &start, &stop, 1);
+    return runs_splice(&runs, batch, start, start + count);
 }
 
 static bool replace_item(struct batch *batch, Py_ssize_t index)
 {
     LOCK_DICT(batch->handle, false);
-    struct span span;
-    return read_span(batch->handle, &span) &&
-           check_index(&span, &index, "list assignment index out of range") &&
-           splice_in(batch, &span, index, index + 1);
+    struct runs runs;
+    return runs_read(batch->handle, &runs) &&
+           check_index(&runs, &index, "list assignment index out of range") &&
+           runs_splice(&runs, batch, index, index + 1);
 }
 
 static bool assign_slice(struct handle *handle, PyObject *slice, PyObject *values)
@@ -259,16 +181,16 @@ static PyObject *list_pop(PyObject *self, PyObject *args)
     {
         BATCH(batch, handle);
         LOCK_DICT(handle, NULL);
-        struct span span;
-        if (!read_span(handle, &span) ||
-            !check_index(&span, &index,
-                         span.length ? "pop index out of range" : "pop from empty list") ||
-            !read_item(handle, span.first + index, &found))
+        struct runs runs;
+        if (!runs_read(handle, &runs) ||
+            !check_index(&runs, &index,
+                         runs.length ? "pop index out of range" : "pop from empty list") ||
+            !read_item(handle, &runs, index, &found))
             return NULL;
         /* Its handles are opened before the removal ends their loans. */
         if (found.entry.tag == TAG_LENDING && !(value = value_of(self, &found, false)))
             return NULL;
-        if (!splice_in(&batch, &span, index, index + 1))
+        if (!runs_splice(&runs, &batch, index, index + 1))
             return NULL;
     }
     return value ? TSM_TAKE(value) : value_of(self, &found, false);
