@@ -1002,8 +1002,9 @@ void tenshm_queue_release(struct tenshm_queue *queue, const struct tenshm_job *j
  * Finish a job, from any process. In a queue that redelivers, that also cancels a job that is
  * waiting for its next attempt.
  * @param job May be NULL, for "one of the jobs": the oldest that this handle has taken, or else any
- *            taker's. That releases no data, and in a queue that redelivers it costs a search. If
- *            the guess is wrong and a taker is then killed, join may blame the wrong one.
+ *            taker's. That releases no data. If another job was meant and a taker is then killed,
+ *            join may blame the wrong one. A queue that redelivers would lose the job that was
+ *            finished in its place, so name the job there unless jobs finish in that order.
  * @return 0, or -EALREADY if that job, or every job, is finished.
  */
 int tenshm_queue_done(struct tenshm_queue *queue, const struct tenshm_job *job);

@@ -15,6 +15,7 @@ import random
 import signal
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -441,9 +442,27 @@ def finish_second_on_another_thread(jobs):
     thread.join()
 
 
+def finish_second_on_the_executor_that_got_the_first(jobs):
+    first, second = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    for executor, call in (first, jobs.get), (second, jobs.get), (first, jobs.task_done):
+        executor.submit(call).result()
+
+
+def finish_second_on_the_successor_of_the_thread_that_got_the_first(jobs):
+    tasks = os.listdir("/proc/self/task")
+    for call in jobs.get, jobs.task_done:
+        (thread := threading.Thread(target=call)).start()
+        thread.join()
+        eventually(lambda: os.listdir("/proc/self/task") == tasks)  # now its id is free
+        if call == jobs.get:
+            jobs.get()
+
+
 @pytest.mark.parametrize(
     ("work", "repeated"),
     [
+        (finish_second_on_the_executor_that_got_the_first, {"slow", "fast"}),
+        (finish_second_on_the_successor_of_the_thread_that_got_the_first, {"slow", "fast"}),
         (finish_second_on_another_thread, {"slow", "fast"}),
         (lambda jobs: (jobs.get(), jobs.get(), jobs.task_done()), {"slow", "fast"}),
         (lambda jobs: (jobs.get(), jobs.task_done(jobs.get())), {"slow"}),

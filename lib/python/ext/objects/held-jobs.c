@@ -24,10 +24,33 @@ static struct held_job take_out(struct job_list *list, struct held_job *place)
     return job;
 }
 
+/* Unlike a pthread_t, this number is never given to a later thread. The GIL protects the count. */
+static uint64_t this_thread(void)
+{
+    static uint64_t threads;
+    static _Thread_local uint64_t number;
+    return number ? number : (number = ++threads);
+}
+
+/*
+ * Whether get() is itself an executor's task, as in asyncio.to_thread(jobs.get). The job then goes
+ * to a future, and this thread may later run the task_done() for any other job.
+ */
+static bool is_executors_task(void)
+{
+    static PyObject *key;
+    PyObject *globals = PyEval_GetGlobals();
+    if (!globals || (!key && !(key = PyUnicode_InternFromString("__name__"))))
+        return false;
+    PyObject *module = PyDict_GetItem(globals, key);
+    return module && PyUnicode_Check(module) &&
+           PyUnicode_CompareWithASCIIString(module, "concurrent.futures.thread") == 0;
+}
+
 static struct held_job *find_this_threads(const struct job_list *list)
 {
     for (size_t i = list->count; i-- > 0;)
-        if (pthread_equal(list->jobs[i].thread, pthread_self()))
+        if (list->jobs[i].thread == this_thread())
             return &list->jobs[i];
     return NULL;
 }
@@ -45,9 +68,10 @@ bool held_jobs_add(struct held_jobs *held, const struct tenshm_job *job, PyObjec
                    PyObject *object)
 {
     PyObject *lending = job->tag == TAG_LENDING ? plain : NULL;
-    if (!append(&held->open, &(struct held_job){*job, pthread_self(), (uintptr_t)object, lending}))
+    if (!append(&held->open, &(struct held_job){*job, this_thread(), (uintptr_t)object, lending}))
         return false;
     Py_XINCREF(lending);
+    held->change_threads = held->change_threads || is_executors_task();
     return true;
 }
 

@@ -5,18 +5,16 @@
  * task_done() need not say which job it means, and finishing the wrong one would lose that job if
  * the process were then killed. So such a call is only counted. A thread's jobs are finished when
  * it has made as many calls as it holds jobs. Once a thread has made a call with no job of its own,
- * jobs evidently change threads, and from then on they are finished only when all have been
- * counted.
+ * or an executor has run a get() for someone else, jobs evidently change threads, and from then on
+ * they are finished only when all have been counted.
  */
 #pragma once
-
-#include <pthread.h>
 
 #include "python/ext/codec/codec.h"
 
 struct held_job {
     struct tenshm_job job;
-    pthread_t thread;
+    uint64_t thread;
     uintptr_t object;  /* The address of what get() gave. It is only ever compared. */
     PyObject *lending; /* The job's plain data if it has loans to end, and otherwise NULL. */
 };
