@@ -11,6 +11,7 @@ import pathlib
 import pickle
 import queue
 import random
+import resource
 import threading
 import time
 import tracemalloc
@@ -343,6 +344,19 @@ def test_list_is_whole_whenever_its_writer_is_killed():
         if -1 in items:
             items.remove(-1)
         assert items[:] in (list(range(100)), list(range(99, -1, -1)))
+
+
+def test_a_thousand_objects_fit_under_the_usual_limit_of_descriptors():
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < 8192:
+        pytest.skip("the hard limit of descriptors is too low")
+
+    def hold(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
+        lists = [tenshm.Manager().list([i]) for i in range(1100)]
+        assert [shared[0] for shared in lists] == list(range(1100))
+
+    assert run_forked(hold) == [0]
 
 
 def test_value_is_a_copy_and_a_nested_dict_is_shared():

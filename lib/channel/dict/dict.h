@@ -45,9 +45,8 @@ struct shared_dict_table {
  * number of slots, and which of the two extents it is in.
  */
 #define DICT_EXTENTS 64
-#define DICT_STAGED                                                                                \
-    ((uint64_t)DICT_EXTENTS) /* A staged slot that is not zero replaces its slot.                  \
-                              */
+/* With this flag, a staged slot that is not zero replaces its slot. */
+#define DICT_STAGED ((uint64_t)DICT_EXTENTS)
 #define DICT_NEXT_TABLE_ID (2 * DICT_STAGED)
 #define DICT_MIN_LOG2_SLOTS 7
 #define DICT_MAX_LOG2_SLOTS 30

@@ -28,8 +28,7 @@ int tenshm_dict_wait(struct tenshm_dict *dict, const void *key, size_t key_size,
                      double timeout)
 {
     struct version_wait wait = {dict, {key, key_size}, version};
-    /* Whoever is to change the key often waits for this very core, so yield once before spinning.
-     */
+    /* Whoever is to change the key often waits for this very core, so yield before spinning. */
     int result = poll_version(&wait);
     if (!result && timeout != 0 && tsm_yield(&(int64_t){tsm_now()}, TSM_QUICK_YIELD))
         result = poll_version(&wait);

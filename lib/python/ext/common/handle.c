@@ -1,6 +1,9 @@
 #include "python/ext/common/handle.h"
 
+#include <sys/resource.h>
+
 PyTypeObject *handle_type;
+static size_t open_handles; /* The GIL protects it. */
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)
 {
@@ -22,6 +25,20 @@ void free_instance(PyObject *self)
     Py_DECREF((PyObject *)type);
 }
 
+/*
+ * A handle takes a few descriptors, and a program may well hold a thousand of a Manager's objects,
+ * which the usual soft limit of 1,024 would not allow. So that limit grows with the handles.
+ */
+static void leave_descriptors_to_spare(void)
+{
+    struct rlimit limit;
+    if (open_handles % 32 || getrlimit(RLIMIT_NOFILE, &limit) < 0 ||
+        open_handles < limit.rlim_cur / 8)
+        return;
+    limit.rlim_cur = tsm_min(2 * limit.rlim_cur, limit.rlim_max);
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 PyObject *handle_new(PyObject *type, void *pointer, void (*release)(struct handle *),
                      const char *name, uint64_t id)
 {
@@ -34,6 +51,8 @@ PyObject *handle_new(PyObject *type, void *pointer, void (*release)(struct handl
     handle->pointer = pointer;
     handle->release = release;
     handle->id = id;
+    open_handles++;
+    leave_descriptors_to_spare();
     handle->name = PyUnicode_FromString(name);
     return handle->name ? TSM_TAKE(self) : NULL;
 }
@@ -43,6 +62,7 @@ static void release_if_unused(struct handle *handle)
     if (handle->closed && !handle->users && handle->release) {
         TSM_TAKE(handle->release)(handle);
         handle->pointer = NULL;
+        open_handles--;
     }
 }
 

@@ -114,16 +114,19 @@ class Array(Copyable):
             raise IndexError("array index out of range")
         return index
 
+    def _chunk_with(self, index: int) -> array.array[Any]:
+        """Past the end it is empty, so that the array raises its own IndexError."""
+        try:
+            return array.array(self._typecode, self._chunks[index // _CHUNK_LENGTH])
+        except IndexError:
+            return array.array(self._typecode)
+
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice:
             return self._chunks._locked(self._get_slice, index)
         if (index := operator.index(index)) < 0:
             return self._chunks._locked(lambda: self[self._from_start(index)])
-        try:
-            chunk = self._chunks[index // _CHUNK_LENGTH]
-        except IndexError:
-            chunk = b""
-        return array.array(self._typecode, chunk)[index % _CHUNK_LENGTH]
+        return self._chunk_with(index)[index % _CHUNK_LENGTH]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         change = self._set_slice if type(index) is slice else self._set_item
@@ -132,7 +135,7 @@ class Array(Copyable):
     def _set_item(self, index: Any, value: Any) -> None:
         if (index := operator.index(index)) < 0:
             index = self._from_start(index)
-        items = array.array(self._typecode, self._chunks[index // _CHUNK_LENGTH])
+        items = self._chunk_with(index)
         items[index % _CHUNK_LENGTH] = value
         self._chunks[index // _CHUNK_LENGTH] = items.tobytes()
 
