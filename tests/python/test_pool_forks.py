@@ -68,6 +68,31 @@ os.write(report, b"%d" % min(steps.values()))
 """
 
 
+def test_a_worker_can_log_and_print_though_another_thread_was_doing_so():
+    run_script("""
+        import logging, threading
+        logging.basicConfig(filename=os.devnull, level=logging.INFO)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        done = threading.Event()
+
+        def write():
+            logging.info("a line")
+            print("a line", flush=True)
+
+        def keep_writing():
+            while not done.is_set():
+                write()
+
+        threading.Thread(target=keep_writing).start()
+        try:
+            for _ in range(15):
+                with tenshm.Pool(1) as pool:
+                    pool.submit(write).result(20)
+        finally:
+            done.set()
+    """)
+
+
 @pytest.mark.timeout(60 + FORKS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_forking_beside_a_busy_server_and_a_training_never_hangs(torch, device):

@@ -65,8 +65,9 @@ class _HashingFile:
 class _Hasher(pickle.Pickler):
     """Hashes a pickle in which code, references and what cannot be pickled count by identity."""
 
-    def __init__(self, snapshot: Snapshot, values: list[Any]) -> None:
+    def __init__(self, snapshot: Snapshot, values: list[Any], is_tree: bool = False) -> None:
         super().__init__(file := _HashingFile(), 5)
+        self.fast = is_tree  # which needs no memo
         self._snapshot = snapshot
         self.references: list[Any] = []
         with contextlib.suppress(Exception):  # sending it will say what is wrong
@@ -127,11 +128,13 @@ class Snapshot:
         """A hash that is the same in a forked process, unless either has changed the object."""
         order = {key: index for index, key in enumerate(self._met)}
         summary = [
-            [x if type(x) in CONSTANT else [order.get(id(x))] for x in contents]
+            contents
+            if CONSTANT.issuperset(map(type, contents))
+            else [x if type(x) in CONSTANT else [order.get(id(x))] for x in contents]
             for contents in (*self._contents, [old for _, old in self._hashed])
         ]
         identity = self._value if type(self._value) in CONSTANT else [id(self._value)]
-        return _Hasher(self, [identity, summary]).digest
+        return _Hasher(self, [identity, summary], is_tree=True).digest
 
     def is_reference(self, value: Any) -> bool:
         """Whether another process gets the object itself, or its own equal, and not a copy."""

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import logging
 import os
 import re
 import signal
@@ -123,7 +124,9 @@ def _call_in(libraries: list[str], pattern: str, functions: list[str], argument:
 
 def _renew_locks() -> None:
     """Replace those that a thread holds while it waits for the GIL, and so may hold at a fork."""
-    for stream in sys.__stdout__, sys.__stderr__:
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    for stream in sys.__stdout__, sys.__stderr__, *(getattr(x, "stream", None) for x in handlers):
         if type(buffer := getattr(stream, "buffer", None)) is io.BufferedWriter:
             with contextlib.suppress(ValueError):  # it is closed
                 io.BufferedWriter.__init__(buffer, buffer.raw)
