@@ -132,7 +132,8 @@ struct tsm_server_shared {
     _Atomic uint32_t wake_early; /* If that is 0: whether to yield just as an answer is due. */
     _Atomic uint32_t slots_used; /* Clients raise this. No later slot has ever been taken. */
     _Atomic uint32_t
-        crowded_core; /* One more than the core that it runs on, if clients share it. */
+        crowded_core;             /* One more than the core that it runs on, if clients share it. */
+    _Atomic uint32_t cannot_wake; /* It answers faster than it could wake its clients. */
     /* A successor sets this. It is only a hint to look at what has the name now. */
     _Atomic uint32_t was_replaced;
     struct tsm_event work; /* The server sleeps here. */

@@ -63,7 +63,7 @@ bool tsm_yield(int64_t *now, int64_t tolerated)
         int64_t credit, multiple, paused_until;
     } history;
     int64_t started = *now;
-    if (started < history.paused_until)
+    if (started < history.paused_until && tolerated != TSM_NEVER)
         return false;
     sched_yield();
     *now = tsm_now();

@@ -37,7 +37,7 @@ int64_t tsm_next_tick(int64_t now);
  * Yield the core once, and update `*now`, which holds the time. Returns false, having done nothing,
  * if yielding has lately lost this thread more time than it saved. The caller should then sleep.
  * A yield counts as lost if it takes longer than `tolerated`, which is TSM_QUICK_YIELD unless many
- * peers are known to share the cores.
+ * peers are known to share the cores. With TSM_NEVER it always yields.
  */
 bool tsm_yield(int64_t *now, int64_t tolerated);
 

@@ -16,8 +16,8 @@
 #define BLOCK_SIGNALS_AFTER (200 * TSM_MICROSECOND)
 /* A timed sleep ends up to this much late: the kernel's timer slack, and the time to get a core. */
 #define TIMER_DELAY (70 * TSM_MICROSECOND)
-#define MIN_MARGIN (40 * TSM_MICROSECOND)
-#define MAX_MARGIN (200 * TSM_MICROSECOND)
+/* With more than this, a client would have to yield for too long to be sure of its answer. */
+#define MAX_JITTER (150 * TSM_MICROSECOND)
 #define LONGEST_TIME_SLICE (10 * TSM_MILLISECOND) /* A tick, at the lowest rate. */
 
 struct waiter {
@@ -55,9 +55,11 @@ static void plan_yielding(struct waiter *waiter)
     waiter->tolerated = spin_ns > 2 * TSM_QUICK_YIELD ? spin_ns - TSM_QUICK_YIELD : TSM_QUICK_YIELD;
     if (spin_ns || !atomic_load_explicit(&session->shared->wake_early, memory_order_relaxed))
         return;
-    int64_t due = slot->sent_at + atomic_load_explicit(&session->latency, memory_order_relaxed);
-    int64_t margin = MIN_MARGIN + atomic_load_explicit(&session->jitter, memory_order_relaxed);
-    if (margin <= MAX_MARGIN) {
+    int64_t latency = atomic_load_explicit(&session->latency, memory_order_relaxed);
+    int64_t jitter = atomic_load_explicit(&session->jitter, memory_order_relaxed);
+    if (jitter <= MAX_JITTER) {
+        int64_t due = slot->sent_at + latency,
+                margin = jitter + tsm_earlier(latency / 8, MAX_JITTER);
         waiter->yield_from = due - margin - TIMER_DELAY;
         waiter->yield_until = due + 2 * margin;
     }
@@ -70,6 +72,8 @@ static void plan_yielding(struct waiter *waiter)
 static int64_t tolerated_here(const struct waiter *waiter)
 {
     const struct tsm_server_shared *shared = tsm_call_slot(waiter->calls[0])->session->shared;
+    if (atomic_load_explicit(&shared->cannot_wake, memory_order_relaxed))
+        return TSM_NEVER;
     uint32_t crowded = atomic_load_explicit(&shared->crowded_core, memory_order_relaxed);
     return crowded == (uint32_t)sched_getcpu() + 1 ? waiter->tolerated + LONGEST_TIME_SLICE
                                                    : waiter->tolerated;

@@ -15,6 +15,8 @@
 #define SPIN_NS_PER_CLIENT (20 * TSM_MICROSECOND)
 /* Beyond this, the time that clients take to wake is a small part of a batch. */
 #define LONG_BATCH (4 * TSM_MILLISECOND)
+#define RATE_WINDOW (10 * TSM_MILLISECOND)
+#define QUICKEST_WAKE (5 * TSM_MICROSECOND / 2)
 
 /* Clients read the advice at every call, so it is written only when it changes. */
 static void set(_Atomic uint32_t *advice, uint32_t value)
@@ -23,12 +25,28 @@ static void set(_Atomic uint32_t *advice, uint32_t value)
         atomic_store_explicit(advice, value, memory_order_relaxed);
 }
 
+/*
+ * At such a rate most yields are plainly quick. The few clients that took a slow one as a reason to
+ * sleep would slow the server down by their wakes, and so make more yields slow.
+ */
+static void check_rate(struct tenshm_server *server, int64_t now)
+{
+    int64_t elapsed = now - server->rate_since;
+    if (elapsed < RATE_WINDOW)
+        return;
+    uint64_t answers = server->connections.answers - server->answers_then;
+    set(&server->shared->cannot_wake, server->connections.count >= server->cores &&
+                                          answers > (uint64_t)(elapsed / QUICKEST_WAKE));
+    server->rate_since = now;
+    server->answers_then = server->connections.answers;
+}
+
 void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *batch, int64_t now)
 {
     /* Leave out the time spent waking clients. Otherwise sleeping clients make batches look slow,
      * and more of them are told to sleep. */
     int64_t time = now - batch->started - (server->connections.time_waking - batch->time_waking);
-    bool outweighs_wakes = time >= QUICK_REQUEST * (int64_t)batch->count * server->engine.depth;
+    bool outweighs_wakes = time >= QUICK_REQUEST * (int64_t)batch->count * (server->running + 1);
     /* Yielding clients would take cores away from an engine on the host. */
     bool short_of_cores = server->engine.device == TENSHM_HOST &&
                           server->connections.count > tsm_max(1, server->cores / 2);
@@ -39,6 +57,7 @@ void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *
     bool should_sleep = server->slow_batches >= SLOW_BATCHES_TO_SLEEP;
     set(&server->shared->spin_ns,
         should_sleep ? 0 : CLIENT_SPIN_NS + SPIN_NS_PER_CLIENT * server->connections.count);
+    check_rate(server, now);
     bool is_crowded = server->connections.count >= server->cores;
     set(&server->shared->crowded_core, is_crowded ? (uint32_t)sched_getcpu() + 1 : 0);
     set(&server->shared->wake_early, !short_of_cores && server->pacer.batch_time < LONG_BATCH);

@@ -29,6 +29,8 @@ struct tenshm_server {
     uint64_t running_requests;
     int64_t busy;          /* The private copy of that counter. */
     uint64_t slow_batches; /* How many batches in a row have been slow. */
+    int64_t rate_since;    /* When the rate of answers was last checked, and their count then. */
+    uint64_t answers_then;
     struct tsm_pacer pacer;
     unsigned cores;
     struct tenshm_batch batches[TENSHM_MAX_DEPTH];
