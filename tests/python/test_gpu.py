@@ -299,3 +299,12 @@ def test_a_function_gets_pinned_inputs_that_it_may_keep(torch):
         assert all(torch.from_numpy(x).is_pinned() for x in kept)
         assert sorted(np.concatenate(kept)[:, 0]) == sorted(rows[:, :, 0].flat)
     """)
+
+
+def test_threads_that_were_forked_after_cuda_started_still_run_on_the_cpu(torch):
+    run_script("""
+        import torch
+        torch.ones(1, device="cuda")
+        with tenshm.Pool(1, threads=2, start="fork") as pool:
+            assert pool.apply(lambda: torch.rand(3).numel()) == 3
+    """)

@@ -8,6 +8,7 @@ intercepts every random operation and hands it the generator of the thread that 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -111,6 +112,12 @@ def _with_capture_lock(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
+def _can_use_gpu() -> bool:
+    """PyTorch still reports a GPU in a process that was forked after CUDA had started."""
+    return bool(torch.cuda.is_available() and ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+
+
+@functools.cache
 def _install() -> torch.library.Library:
     """Put _draw() in front of each random operation, for as long as the result lives."""
     # Once _draw() is installed, a name that it lacked would break random numbers on every thread.
@@ -123,7 +130,7 @@ def _install() -> torch.library.Library:
         kernel = functools.partial(_draw, operation, position)
         library.impl(operation, kernel, _KEY, with_keyset=True)
     vars(torch.random)["default_generator"] = _HostGenerator()
-    if torch.cuda.is_available():
+    if _can_use_gpu():
         _cuda.default_generator(0)
         vars(torch.cuda)["default_generators"] = _GpuGenerators()
         for module in torch.cuda, torch.accelerator:
@@ -139,7 +146,7 @@ def begin() -> None:
     torch.set_grad_enabled(True)
     # Backward passes then use this thread and its generators, and do not queue for PyTorch's.
     torch.autograd.set_multithreading_enabled(False)
-    if torch.cuda.is_available():
+    if _can_use_gpu():
         if _trial.stream is None:
             _trial.stream = _cuda.borrow_stream(threading.current_thread(), torch.device("cuda", 0))
         torch.cuda.set_stream(_trial.stream)
