@@ -439,3 +439,18 @@ def test_weights_on_the_host_are_uploaded_at_each_version(monkeypatch):
         assert tenshm.Weights.open(shared.name).device == "cpu"
         shared.load_state_dict(trained.state_dict())
         assert_close(shared(x), evaluate(trained, x))
+
+
+@on_gpu
+def test_many_small_and_large_arrays_reach_their_own_callers():
+    class Scale(nn.Module):
+        def forward(self, arrays):
+            return [(index + 1) * x for index, x in enumerate(arrays)]
+
+    widths = [3, 40_000, *range(1, 11), 50_000]
+    with share(Scale(), ([torch.zeros(n) for n in widths],), device="cuda", max_rows=128) as shared:
+        requests = [[torch.randn(n) for n in widths] for _ in range(200)]
+        for call, arrays in [(shared.submit(x), x) for x in requests]:
+            for answer, expected in zip(call.result(30), Scale()(arrays), strict=True):
+                assert torch.equal(answer, expected)
+        assert shared.stats()["slow_rows"] == 0

@@ -18,11 +18,6 @@ TSM_EMBED_KERNELS(dense_fatbin, "lib/engines/dense/kernels.fatbin");
 #define MAX_SMALL_INPUTS 16384
 #define MAX_LONE_ROW_INPUTS 4096
 #define MAX_SMALL_PRODUCTS (1 << 28)
-/*
- * Pieces of this average size or more are worth a call to the GPU's copy engines. Those can copy in
- * both directions while the GPU computes, which a kernel that waits for PCIe cannot.
- */
-#define LARGE_PIECE_BYTES (128 * 1024)
 
 struct lane_state {
     struct tsm_batch_stream stream;
@@ -199,27 +194,6 @@ static int run_layer(struct gpu_backend *gpu, struct lane_state *lane,
                   job->rows, &(struct tsm_finish_arguments){epilogue, job->delivery});
 }
 
-static bool has_large_pieces(const struct tsm_scattered_rows *rows, uint64_t row_bytes)
-{
-    return rows->ends[rows->count - 1] * row_bytes >= (uint64_t)rows->count * LARGE_PIECE_BYTES;
-}
-
-/* Copy between the pieces in the clients' memory and the joined rows in device memory. */
-static int copy_pieces(const struct lane_state *lane, const struct tsm_scattered_rows *rows,
-                       uint64_t row_bytes, const float *joined, enum tsm_batch_side side)
-{
-    for (uint32_t i = 0, first = 0; i < rows->count; first = rows->ends[i++]) {
-        CUdeviceptr in_client = (CUdeviceptr)rows->starts[i],
-                    on_device = (CUdeviceptr)joined + first * row_bytes;
-        if (rows->ends[i] == first)
-            continue;
-        TSM_TRY(TSM_CUDA(cuMemcpyAsync, side == TSM_INPUT ? on_device : in_client,
-                         side == TSM_INPUT ? in_client : on_device,
-                         (rows->ends[i] - first) * row_bytes, lane->stream.handle));
-    }
-    return 0;
-}
-
 /*
  * Get the batch's rows into the first buffer as scaled floats, either by queueing copies or by
  * adding a load step to the chain.
@@ -238,9 +212,10 @@ static int load_inputs(const struct lane_state *lane, const struct tsm_model *mo
     uint64_t row_bytes = (uint64_t)job->width * bits / 8;
     /* Rows that need converting are copied to the second buffer first. They fit there if their
      * elements are no wider than floats. */
-    if (bits <= 32 && has_large_pieces(&job->from, row_bytes)) {
+    if (bits <= 32 && tsm_has_large_pieces(&job->from, row_bytes)) {
         bool ready = input->dtype == TENSHM_F32 && job->scale == 1;
-        TSM_TRY(copy_pieces(lane, &job->from, row_bytes, lane->activations[!ready], TSM_INPUT));
+        TSM_TRY(tsm_copy_pieces(lane->stream.handle, &job->from, row_bytes,
+                                lane->activations[!ready], TSM_INPUT));
         if (ready)
             return 0;
         job->from = (struct tsm_scattered_rows){1, {rows}, {(char *)lane->activations[1]}};
@@ -273,7 +248,7 @@ static int enqueue(struct gpu_backend *gpu, struct lane_state *lane, const struc
     struct tsm_delivery *delivery = &chain.job.delivery;
     tsm_list_rows(batch, TSM_OUTPUT, 0, &delivery->to);
     uint64_t row_bytes = model->layers[model->count - 1].outputs * sizeof(float);
-    bool by_copy = has_large_pieces(&delivery->to, row_bytes);
+    bool by_copy = tsm_has_large_pieces(&delivery->to, row_bytes);
     delivery->completion = tsm_batch_stream_completion(&lane->stream);
     uint32_t *flag = TSM_TAKE(delivery->completion.flag);
     for (size_t i = 0; i < model->count; i++) {
@@ -283,8 +258,8 @@ static int enqueue(struct gpu_backend *gpu, struct lane_state *lane, const struc
     TSM_TRY(launch_chain(gpu, lane, &chain));
     if (!by_copy)
         return 0;
-    TSM_TRY(copy_pieces(lane, &delivery->to, row_bytes, lane->activations[model->count % 2],
-                        TSM_OUTPUT));
+    TSM_TRY(tsm_copy_pieces(lane->stream.handle, &delivery->to, row_bytes,
+                            lane->activations[model->count % 2], TSM_OUTPUT));
     return TSM_CUDA(cuStreamWriteValue32, lane->stream.handle, (CUdeviceptr)flag,
                     delivery->completion.serial, 0);
 }

@@ -130,38 +130,53 @@ static uint64_t row_bytes_of(const struct tenshm_array *array)
     return array->shape[0] ? tenshm_array_bytes(array) / array->shape[0] : 0;
 }
 
-/* Move all of a graph's inputs or outputs in as few launches as possible. The last one signals. */
+/* Add an array to a kernel's job. Returns whether the job has room for another. */
+static bool add_to_job(struct tsm_move_arguments *job, const struct tenshm_array *array,
+                       const struct tsm_scattered_rows *rows)
+{
+    size_t place = job->array_count++;
+    job->arrays[place].joined = array->data;
+    job->arrays[place].row_bytes = row_bytes_of(array);
+    memcpy(job->ends, rows->ends, rows->count * sizeof(*rows->ends));
+    memcpy(job->starts + place * rows->count, rows->starts, rows->count * sizeof(*rows->starts));
+    return place + 1 < TSM_MAX_MOVED_ARRAYS && (place + 2) * rows->count <= TSM_COUNT(job->starts);
+}
+
+/*
+ * Move all of a graph's inputs or outputs: large pieces by the copy engines, and the rest in as few
+ * launches as possible. The last launch also sets the seed, or signals the end of the batch.
+ */
 static int move_arrays(const struct tsm_batch_stream *stream, const struct tenshm_batch *batch,
                        const struct tenshm_graph *graph, enum tsm_batch_side side,
                        struct tsm_move_arguments *job)
 {
     bool joins = side == TSM_INPUT;
+    CUkernel kernel = kernels.handles[joins ? JOIN_PIECES : DELIVER_PIECES];
     const struct tenshm_array *arrays = joins ? graph->inputs : graph->outputs;
     const struct tenshm_array *given = tenshm_batch_inputs(batch, &(size_t){0});
-    size_t count = joins ? graph->input_count : graph->output_count;
+    size_t count = joins ? graph->input_count : graph->output_count, pieces;
+    tenshm_batch_pieces(batch, &pieces);
     uint64_t largest = 0;
     for (size_t i = 0; i < count; i++) {
         struct tsm_scattered_rows rows;
+        uint64_t row_bytes = row_bytes_of(&arrays[i]);
         uint64_t most_rows =
             tsm_list_rows(batch, side, joins ? tsm_graph_find_input(graph, i, given) : i, &rows);
-        size_t place = job->array_count++;
-        job->arrays[place].joined = arrays[i].data;
-        job->arrays[place].row_bytes = row_bytes_of(&arrays[i]);
-        memcpy(job->ends, rows.ends, rows.count * sizeof(*rows.ends));
-        memcpy(job->starts + place * rows.count, rows.starts, rows.count * sizeof(*rows.starts));
-        largest = tsm_max(largest, most_rows * job->arrays[place].row_bytes);
-
-        bool is_last = i + 1 == count;
-        if (!is_last && place + 1 < TSM_MAX_MOVED_ARRAYS &&
-            (place + 2) * rows.count <= TSM_COUNT(job->starts))
+        if (tsm_has_large_pieces(&rows, row_bytes)) {
+            TSM_TRY(tsm_copy_pieces(stream->handle, &rows, row_bytes, arrays[i].data, side));
             continue;
-        if (is_last && !joins)
-            job->completion = tsm_batch_stream_completion(stream);
-        TSM_TRY(launch_copy(kernels.handles[joins ? JOIN_PIECES : DELIVER_PIECES], job, rows.count,
-                            largest, MAX_MOVE_BLOCKS, stream->handle));
+        }
+        largest = tsm_max(largest, most_rows * row_bytes);
+        if (add_to_job(job, &arrays[i], &rows) || i + 1 == count)
+            continue;
+        TSM_TRY(launch_copy(kernel, job, pieces, largest, MAX_MOVE_BLOCKS, stream->handle));
         job->array_count = largest = 0;
     }
-    return 0;
+    if (!joins)
+        job->completion = tsm_batch_stream_completion(stream);
+    else if (job->array_count == 0 && !job->seed_word)
+        return 0;
+    return launch_copy(kernel, job, pieces, largest, MAX_MOVE_BLOCKS, stream->handle);
 }
 
 static int join_inputs(const struct tsm_launcher *launcher, const struct tenshm_batch *batch,
