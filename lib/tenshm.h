@@ -1414,7 +1414,8 @@ struct tenshm_server_options {
     unsigned retries;
     /**
      * Answers depend on earlier calls. Calls then begin in the order in which they were sent, and
-     * none moves to a successor. A client that moves fails one call with -EOWNERDEAD.
+     * none is ever repeated: a batch that fails, fails all of its calls, and none moves to a
+     * successor. A client that moves fails one call with -EOWNERDEAD.
      */
     bool stateful;
     uint64_t reserved[13];

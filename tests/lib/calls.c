@@ -209,6 +209,20 @@ START_TEST(stateful_server_computes_calls_in_the_order_of_sending)
 }
 END_TEST
 
+START_TEST(stateful_server_never_computes_a_call_twice)
+{
+    struct gated *server = start((struct tenshm_server_options){.stateful = true});
+    struct tenshm_client *client = gated_connect();
+    struct tenshm_call *begun = hold_with(server, client, 1), *good = submit_number(client, 2),
+                       *bad = submit_number(client, -10);
+    server->is_held = false;
+    ASSERT_FAILS(tenshm_call_result(bad, WAIT_SECONDS, &(struct tenshm_answer){0}), EDOM,
+                 "negative");
+    ck_assert(tenshm_call_details(bad).size == 10 && finish_call(good) == -EDOM);
+    ck_assert(finish_call(begun) == 1001 && server->computed == 2);
+}
+END_TEST
+
 START_TEST(engines_details_reach_the_one_call_that_failed)
 {
     struct gated *server = start(DEFAULTS);
@@ -395,6 +409,7 @@ int main(void)
                    fresh_calls_go_first_once_callers_time_out_and_the_oldest_still_get_a_turn);
     tcase_add_test(tests, last_answer_can_be_the_next_input_beside_threads_and_in_a_child);
     tcase_add_test(tests, stateful_server_computes_calls_in_the_order_of_sending);
+    tcase_add_test(tests, stateful_server_never_computes_a_call_twice);
     tcase_add_test(tests, engines_details_reach_the_one_call_that_failed);
     tcase_add_test(tests, descriptor_counts_each_call_that_ends_in_any_way);
     tcase_add_test(tests, engine_for_any_shape_gets_unlike_requests_in_one_batch);

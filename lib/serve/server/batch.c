@@ -86,12 +86,18 @@ static void drop_details(struct tenshm_batch *batch)
     batch->details = (struct tenshm_bytes){0};
 }
 
+/* It is empty if there is no memory. */
+static struct tenshm_bytes copy_of(struct tenshm_bytes bytes)
+{
+    void *copy = bytes.size ? malloc(bytes.size) : NULL;
+    return copy ? (struct tenshm_bytes){memcpy(copy, bytes.data, bytes.size), bytes.size}
+                : (struct tenshm_bytes){0};
+}
+
 void tenshm_batch_explain(struct tenshm_batch *batch, const void *details, size_t size)
 {
     drop_details(batch);
-    void *copy = size ? malloc(size) : NULL;
-    if (copy)
-        batch->details = (struct tenshm_bytes){memcpy(copy, details, size), size};
+    batch->details = copy_of((struct tenshm_bytes){details, size});
 }
 
 void tenshm_batch_count_slow(struct tenshm_batch *batch)
@@ -127,9 +133,7 @@ static void fail_request(struct tenshm_batch *batch, struct tsm_connection *conn
     if (connection->code < 0)
         return;
     tsm_connection_fail(connection, code);
-    /* Details come only from start(), and a batch whose start() fails here has one request. */
-    connection->details = batch->details;
-    batch->details = (struct tenshm_bytes){0};
+    connection->details = copy_of(batch->details);
 }
 
 void tsm_batch_finish(struct tenshm_batch *batch, int code, uint64_t version, int64_t now)
