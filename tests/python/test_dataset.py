@@ -225,6 +225,23 @@ def test_write_through_torch_changes_that_tensor_alone_and_is_reported_once(torc
     assert run_script(code) == "5000.0 5000.0\nTrue\n2.0 1.0 1.0 1.0\n3.0 1.0 1.0 1.0\n"
 
 
+def test_write_through_from_numpy_changes_no_other_view_even_in_a_busy_loop(torch):
+    code = """
+        import torch, warnings
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        warnings.showwarning = lambda message, *where: print("writable=True" in str(message))
+        data = tenshm.Dataset.create(None, {"x": np.ones((2000, 4096), np.float32)})
+        earlier = data["x"]
+        for row in range(20_000):  # This uses up the time that checks for writes may take.
+            data["x"][row % 2000].sum()
+        torch.from_numpy(data["x"]).mul_(2)
+        print(data["x"].max(), earlier.max())
+        rows = (torch.from_numpy(data["x"][row % 9]).add_(1) for row in range(5000))
+        print({row[0].item() for row in rows}, data["x"].max(), earlier.max())
+    """
+    assert run_script(code) == "True\n1.0 1.0\n{2.0} 1.0 1.0\n"
+
+
 def test_dlpack_copies_on_request():
     data = Dataset.create(None, {"x": np.arange(3)}, writable=True)
     copy = np.from_dlpack(data.view("x"), copy=True)

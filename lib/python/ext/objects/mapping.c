@@ -1,28 +1,35 @@
 /*
  * Nothing tells a process of a write to a private mapping, but /proc/self/pagemap shows the pages
  * that a write has copied. Reading it takes time in proportion to a mapping's size, so the checks
- * have a budget. A loop that uses it up is told of its write a little later.
+ * have a budget. The first write to a page is a page fault, so a mapping needs no check while the
+ * process has had no faults, and gets one whatever the budget once it has had many. Only a write to
+ * a small part of a large array can therefore be noticed late.
  */
 #include "python/ext/objects/mapping.h"
 
 #include <fcntl.h>
 #include <sys/queue.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "python/ext/common/errors.h"
 
 enum { MANY_MAPPINGS = 16384, TIME_PER_CHECK_TIME = 50, BURST_NANOSECONDS = 20000000 };
+enum { PAGES_PER_FAULT = 32 };         /* Checking this many takes less time than one fault does. */
+#define MANY_BYTES (UINT64_C(1) << 44) /* An eighth of a process's addresses. */
 
 struct mapping {
     LIST_ENTRY(mapping) link;
     const char *original;
     char *address;
     size_t size;
+    uint64_t clean_at; /* The count of faults when it was last known to be unwritten. */
 };
 
 /* The GIL protects these. */
 static LIST_HEAD(, mapping) mappings;
 static size_t mapping_count;
+static uint64_t mapped_bytes, all_checked_at;
 static bool has_warned;
 static int64_t paid_off_at; /* When the checks so far will be within their share of the time. */
 
@@ -33,7 +40,14 @@ static int64_t now(void)
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static bool is_written(const struct mapping *mapping)
+static uint64_t count_faults(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_SELF, &usage);
+    return (uint64_t)usage.ru_minflt + (uint64_t)usage.ru_majflt;
+}
+
+static bool has_copied_pages(const struct mapping *mapping)
 {
     enum { OF_FILE = 61, SWAPPED = 62 }; /* The bit after these says that it is present. */
     TSM_AUTO_CLOSE int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
@@ -53,21 +67,43 @@ static bool is_written(const struct mapping *mapping)
     return false;
 }
 
-static bool may_check(void)
+static bool is_written(struct mapping *mapping, uint64_t faults)
 {
-    return paid_off_at - now() < (int64_t)BURST_NANOSECONDS * TIME_PER_CHECK_TIME &&
-           Py_IsInitialized() && PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (faults != mapping->clean_at && has_copied_pages(mapping))
+        return true;
+    mapping->clean_at = faults;
+    return false;
 }
 
-static bool is_written_within_budget(const struct mapping *mapping)
+bool mappings_may_be_written(void)
 {
-    if (!may_check())
-        return false;
+    return Py_IsInitialized() && PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+}
+
+bool mappings_have_been_written(void)
+{
+    return has_warned;
+}
+
+static bool has_budget(void)
+{
+    return paid_off_at - now() < (int64_t)BURST_NANOSECONDS * TIME_PER_CHECK_TIME;
+}
+
+static bool is_written_and_charge(struct mapping *mapping, uint64_t faults)
+{
     int64_t start = now();
-    bool written = is_written(mapping);
+    bool written = is_written(mapping, faults);
     paid_off_at =
         (paid_off_at > start ? paid_off_at : start) + (now() - start) * TIME_PER_CHECK_TIME;
     return written;
+}
+
+static bool is_written_within_budget(struct mapping *mapping, uint64_t faults)
+{
+    if (faults - mapping->clean_at > mapping->size / tsm_page_size() / PAGES_PER_FAULT)
+        return is_written(mapping, faults);
+    return faults != mapping->clean_at && has_budget() && is_written_and_charge(mapping, faults);
 }
 
 static int warn_once(void)
@@ -87,9 +123,11 @@ static void mapping_destroy(PyObject *capsule)
     struct mapping *mapping = PyCapsule_GetPointer(capsule, NULL);
     LIST_REMOVE(mapping, link);
     mapping_count--;
+    mapped_bytes -= mapping->size;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (!has_warned && is_written_within_budget(mapping) && warn_once() < 0)
+    if (!has_warned && mappings_may_be_written() &&
+        is_written_within_budget(mapping, count_faults()) && warn_once() < 0)
         PyErr_WriteUnraisable(NULL);
     PyErr_Restore(type, value, traceback);
     tenshm_dataset_unmap_private(mapping->address, mapping->size);
@@ -101,7 +139,7 @@ PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t s
     TSM_AUTO_FREE struct mapping *mapping = malloc(sizeof(*mapping));
     if (!mapping)
         return PyErr_NoMemory();
-    *mapping = (struct mapping){.original = data, .size = size};
+    *mapping = (struct mapping){.original = data, .size = size, .clean_at = count_faults()};
     int code = tenshm_dataset_map_private(dataset, data, size, (void **)&mapping->address);
     if (code < 0)
         return raise_code(code);
@@ -112,6 +150,7 @@ PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t s
     }
     LIST_INSERT_HEAD(&mappings, mapping, link);
     mapping_count++;
+    mapped_bytes += size;
     mapping = NULL;
     return capsule;
 }
@@ -124,31 +163,38 @@ void *mapping_address(PyObject *capsule, const void *data)
 
 bool mappings_are_many(void)
 {
-    return mapping_count >= MANY_MAPPINGS;
+    return mapping_count >= MANY_MAPPINGS || mapped_bytes >= MANY_BYTES;
 }
 
 int mapping_check(PyObject *capsule)
 {
-    const struct mapping *own = PyCapsule_GetPointer(capsule, NULL), *other;
-    if (is_written_within_budget(own))
+    if (!mappings_may_be_written())
+        return 0;
+    struct mapping *own = PyCapsule_GetPointer(capsule, NULL), *other;
+    uint64_t faults = count_faults();
+    if (is_written_within_budget(own, faults))
         return warn_once() < 0 ? -1 : 1;
+    if (has_warned || faults == all_checked_at)
+        return 0;
     LIST_FOREACH(other, &mappings, link)
     {
-        if (has_warned || !may_check())
-            break;
-        if (other != own && is_written_within_budget(other))
+        if (!has_budget())
+            return 0;
+        if (is_written_and_charge(other, faults))
             return warn_once();
     }
+    all_checked_at = faults;
     return 0;
 }
 
 static PyObject *check_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
-    const struct mapping *mapping;
-    paid_off_at = 0;
+    struct mapping *mapping;
+    if (has_warned || !mappings_may_be_written())
+        return Py_NewRef(Py_None);
     LIST_FOREACH(mapping, &mappings, link)
     {
-        if (!has_warned && is_written_within_budget(mapping))
+        if (is_written(mapping, count_faults()))
             return warn_once() < 0 ? NULL : Py_NewRef(Py_None);
     }
     return Py_NewRef(Py_None);

@@ -16,6 +16,12 @@ void *mapping_address(PyObject *mapping, const void *data);
 /* Whether so many mappings exist that more could use up what the kernel allows a process. */
 bool mappings_are_many(void);
 
+/* Whether PyTorch has been imported. Nothing else ignores the read-only flag. */
+bool mappings_may_be_written(void);
+
+/* Whether this process has been seen to write to one. */
+bool mappings_have_been_written(void);
+
 /*
  * Look for writes to `mapping`, and to the others until one is found, and warn of the first.
  * Returns 1 if `mapping` has been written, 0 if not, and -1 if the warning raised.
