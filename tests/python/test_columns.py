@@ -161,7 +161,7 @@ def test_generated_tables_go_back_to_arrow_as_they_were(pa, tmp_path, count, mis
 def test_numbers_go_back_to_arrow_in_place(pa):
     when = datetime.datetime(2020, 1, 1, 9, tzinfo=datetime.timezone(datetime.timedelta(hours=9)))
     table = pa.table({"x": [1, 2], "gaps": [1, None], "v": [[1.0], [2.0]], "when": [when] * 2})
-    data = Dataset.create(None, table)
+    data = Dataset.create(None, table, writable=True)  # All its views then have one address.
     assert (data["when"][0], data.zones) == (np.datetime64("2020-01-01"), {"when": "+09:00"})
     for name, column in zip(data, data.to_arrow().columns, strict=True):
         assert column.chunk(0).buffers()[-1].address == np.asarray(data[name]).ctypes.data
@@ -223,3 +223,25 @@ def test_takes_hugging_face_datasets(torch):
     assert Dataset.create(None, source.with_format("torch"))[1]["y"].equal(torch.tensor(1))
     doubled = source.with_transform(lambda rows: {"y": [2 * y for y in rows["y"]]})
     assert Dataset.create(None, doubled)[1] == {"y": 2}
+
+
+def test_arrow_gets_whole_strings_and_the_right_times():
+    pytest.importorskip("pyarrow")
+    arrays = {"u": np.array(["a\0b"]), "s": np.array([b"a\0b"]), "t": np.array([3], "m8[10s]")}
+    found = Dataset.create(None, arrays).to_arrow().to_pylist()
+    assert found == [{"u": "a\0b", "s": b"a\0b", "t": datetime.timedelta(seconds=30)}]
+
+
+def test_times_in_lists_and_unsigned_codes_go_back_to_arrow():
+    pa = pytest.importorskip("pyarrow")
+    words = [str(i) for i in range(200)]
+    columns = {
+        "zoned": pa.array([[1], [2, 3]], pa.list_(pa.timestamp("s", "Asia/Tokyo"))),
+        "of_day": pa.array([[1], []], pa.list_(pa.time32("s"))),
+        "codes": pa.DictionaryArray.from_arrays(pa.array([0, 199], "uint8"), words),
+    }
+    data = Dataset.create(None, pa.table(columns))
+    assert data.zones == {"zoned": "Asia/Tokyo"}
+    assert data.to_arrow().equals(pa.table(columns))
+    with pytest.raises(TypeError, match="'empty' has the type struct"):
+        Dataset.create(None, pa.table({"empty": pa.array([{}], pa.struct([]))}))

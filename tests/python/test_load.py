@@ -1,6 +1,7 @@
 """Loading the files that Python reads: checkpoints, tables and images, alone or as shards."""
 
 import datetime
+import decimal
 import errno
 import gzip
 import json
@@ -271,3 +272,61 @@ def test_missing_library_gives_the_pip_install():
                 print(str(error).partition("; ")[2])
     """
     assert run_script(code) == "run `pip install pyarrow`\nrun `pip install pillow`\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("texts", [['"a', "b", "c"], ['"a', "b", 'c" d'], ['"a" b', "c", '"d"']])
+def test_stray_quotes_in_tsv_are_text(encoding, texts):
+    lines = "".join(f"{row}\t{text}\n" for row, text in enumerate(texts))
+    Path("a.tsv").write_text("id\ttext\n" + lines, encoding)
+    assert list(Dataset.load(None, "a.tsv")["text"]) == texts
+    Path("b.tsv").write_text('"id"\ttext\n0\t"a\t""b""\nc"\n', encoding)
+    assert Dataset.load(None, "b.tsv")[0] == {"id": 0, "text": 'a\t"b"\nc'}
+
+
+def test_csv_quote_that_never_closes_is_refused():
+    Path("a.csv").write_text('id,text\n0,"a\n1,b\n2,c\n')
+    with pytest.raises(tenshm.InvalidInput, match="never closes"):
+        Dataset.load(None, "a.csv")
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("cell", ["12345678901234567891", "12e345"])
+def test_csv_cell_that_no_float_holds_stays_text_in_any_row(rows, cell):
+    Path("a.csv").write_text("a,b\n" + "1.5,1\n" * rows + f"{cell},1\n")
+    assert Dataset.load(None, "a.csv")["a"][-1] == cell
+
+
+def test_csv_column_with_no_name_takes_no_other_columns_place():
+    Path("a.csv").write_text(",column1\n1,2\n")
+    assert Dataset.load(None, "a.csv")[0] == {"column1_": 1, "column1": 2}
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: {"field": x}])
+@pytest.mark.parametrize("values", [(decimal.Decimal("0.1"), 0.5), ("text", b"bytes")])
+def test_shards_whose_values_a_join_would_change_are_refused(values, wrap):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    for number, value in enumerate(values):
+        parquet.write_table(pa.table({"a": [wrap(value)]}), f"{number}.parquet")
+    with pytest.raises(ValueError, match=r"types of \['a'\].*save them with one type"):
+        Dataset.load(None, ["0.parquet", "1.parquet"])
+
+
+def test_checkpoint_keeps_values_that_no_dtype_holds(torch):
+    state = np.random.default_rng(0).bit_generator.state
+    torch.save({"rng": state, "mixed": [2**60 + 1, 0.5], "text": "a\0b"}, "a.pt")
+    data = Dataset.load(None, "a.pt")
+    assert int(data.metadata["rng.state.state"]) == state["state"]["state"]
+    assert (data["mixed.0"].item(), data["mixed.1"].item()) == (2**60 + 1, 0.5)
+    assert data.metadata["text"] == repr("a\0b")
+
+
+def test_image_folder_loses_no_frames_and_leaves_out_other_data():
+    image = pytest.importorskip("PIL.Image")
+    first, second = image.new("L", (1, 1), 3), image.new("L", (1, 1), 9)
+    first.save("a.png")
+    Path("labels.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99))
+    assert Dataset.load(None, ".", folder="images")["images"].tolist() == [[[3]]]
+    first.save("b.tiff", save_all=True, append_images=[second])
+    with pytest.raises(tenshm.InvalidInput, match=r"b\.tiff: it has several frames"):
+        Dataset.load(None, ".", folder="images")

@@ -1,9 +1,11 @@
 """Dataset.once() builds once among many processes, and never gives what something else built."""
 
 import argparse
+import collections
 import dataclasses
 import errno
 import functools
+import re
 import threading
 from pathlib import Path
 
@@ -132,3 +134,26 @@ def test_builds_once_among_many(name):
         counts.wait("all", 10)
 
     assert run_forked(ask, 6) == [0] * 6
+
+
+def test_arguments_inside_the_objects_of_libraries_count(torch):
+    pa = pytest.importorskip("pyarrow")
+    data = torch.utils.data
+    makers = [
+        lambda i: data.Subset(data.TensorDataset(torch.tensor([i])), [0]),
+        lambda i: data.StackDataset(x=[i]),
+        lambda i: torch.nn.Sequential(torch.nn.PReLU(init=i)),
+        lambda i: (torch.float16, torch.float32)[i],
+        lambda i: pa.array([i]),
+        lambda i: pa.table({str(i): [0]}),
+        lambda i: pa.table({"kind": pa.array([str(i)]).dictionary_encode()}),
+        lambda i: re.compile(str(i)),
+        lambda i: collections.deque([i]),
+        np.random.default_rng,
+    ]
+    for make in makers:
+        with Dataset.once("by-library", naming(make(0))) as first:
+            with Dataset.once(first.name, naming(make(0))) as second:
+                assert second.id == first.id
+            with pytest.raises(OSError, match="other arguments"):
+                Dataset.once(first.name, naming(make(1)))

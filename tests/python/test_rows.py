@@ -111,3 +111,27 @@ def test_long_build_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     Dataset.create(None, Rows(20, int))
     assert "tenshm: reading rows: 25%" in capsys.readouterr().err
+
+
+def test_rows_that_share_one_buffer_keep_their_values(torch):
+    for buffer in np.zeros(1), torch.zeros(1), [0], {0: 0}:
+
+        def fill(index, buffer=buffer):
+            buffer[0] = index
+            return buffer, index
+
+        data = Dataset.create(None, Rows(40, fill))
+        assert [data[i][0][0] for i in range(40)] == list(range(40))
+
+
+def test_rare_draws_from_a_generator_of_the_datasets_own_are_refused(torch):
+    generator = torch.Generator().manual_seed(0)
+    draws = np.random.default_rng(0).random, random.Random(0).random
+    for draw in (*draws, lambda: torch.rand(1, generator=generator).item()):
+        with pytest.raises(ValueError, match="differs between two reads"):
+            Dataset.create(None, Rows(1000, lambda i, draw=draw: draw() if i == 1 else 0.0))
+
+
+def test_array_after_a_missing_value_does_not_become_a_list():
+    with pytest.raises(ValueError, match="rows differ in the type"):
+        Dataset.create(None, Rows(2, lambda i: {"a": np.ones(2) if i else None}))

@@ -8,6 +8,8 @@ by name. It cannot see into files, the environment, or the private state of a li
 from __future__ import annotations
 
 import argparse
+import array
+import collections
 import dataclasses
 import datetime
 import decimal
@@ -17,9 +19,12 @@ import functools
 import hashlib
 import numbers
 import pathlib
+import re
 import sys
 import sysconfig
 import types
+import uuid
+import zoneinfo
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -42,7 +47,13 @@ _BY_REPR = (
     enum.Enum,
     np.dtype,
     np.generic,
+    re.Pattern,
+    uuid.UUID,
+    datetime.timezone,
+    zoneinfo.ZoneInfo,
+    array.array,
 )
+_MAPPINGS = dict, types.MappingProxyType, collections.UserDict, collections.ChainMap
 _INSTALLED = tuple(
     sysconfig.get_path(key) for key in ("stdlib", "platstdlib", "purelib", "platlib")
 )
@@ -61,6 +72,16 @@ def _contents_of_cell(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # The variable has no value yet.
         return None
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether an attribute is data, a transform or an inner dataset, and not a lock or the like."""
+    kinds = ("torch", "Tensor"), ("torch", "dtype"), ("torch.utils.data", "Dataset")
+    return (
+        isinstance(value, (*_BY_REPR, np.ndarray, list, tuple, dict))
+        or callable(value)
+        or any(is_instance(value, *kind) for kind in kinds)
+    )
 
 
 class _Digester:
@@ -104,9 +125,9 @@ class _Digester:
         return kind.encode() + (repr(items).encode() if is_flat else self.all(*items))
 
     def _describe_compound(self, value: Any) -> bytes:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | collections.deque | collections.UserList):
             return self._describe_items(type(value).__name__, value)
-        if isinstance(value, dict):
+        if isinstance(value, _MAPPINGS):
             return self.all("dict", list(value), list(value.values()))
         if isinstance(value, set | frozenset):
             return b"set" + b"".join(sorted(map(self.all, value)))
@@ -131,11 +152,33 @@ class _Digester:
             value = value.detach().cpu().to_dense().resolve_conj().contiguous()
             data = value.reshape(-1).view(sys.modules["torch"].uint8).numpy()
             return self.all(str(value.dtype), tuple(value.shape), data)
+        if is_instance(value, "torch", "dtype") or is_instance(value, "torch", "device"):
+            return self.all(str(value))
+        if isinstance(value, np.random.Generator):
+            # One that the system has seeded differs in each process, and stands for any draw.
+            seed = value.bit_generator.seed_seq
+            entropy = getattr(seed, "entropy", None)
+            is_chosen = not isinstance(entropy, int) or entropy < 2**64
+            return self.all(is_chosen and entropy, getattr(seed, "spawn_key", None))
+        if is_instance(value, "pandas", "Index"):
+            return self.all(np.asarray(value))
         if is_instance(value, "pandas.core.generic", "NDFrame"):
             columns = [x for _, x in value.items()] if value.ndim == 2 else [value]
             return self.all(*((x.name, np.asarray(x)) for x in (value.index, *columns)))
         if is_instance(value, "pyarrow", "Table"):
-            return self.all(*(hashlib.sha256(x.serialize()).digest() for x in value.to_batches()))
+            digests = [hashlib.sha256(x.serialize()).digest() for x in value.to_batches()]
+            # A batch is serialized without its names, its types and its categories.
+            chunks = [x for column in value.columns for x in column.chunks]
+            categories = [x.dictionary for x in chunks if hasattr(x, "dictionary")]
+            return self.all(value.column_names, str(value.schema.types), digests, categories)
+        if is_instance(value, "pyarrow", "RecordBatch"):
+            return self.all(sys.modules["pyarrow"].table(value))
+        if is_instance(value, "pyarrow", "Array") or is_instance(value, "pyarrow", "ChunkedArray"):
+            return self.all(sys.modules["pyarrow"].table({"": value}))
+        if is_instance(value, "polars", "Series"):
+            return self.all(value.to_frame())
+        if is_instance(value, "polars", "DataFrame"):
+            return self.all(str(value.schema), value.hash_rows().to_numpy())
         if is_instance(value, "datasets", "Dataset"):
             return self.all(getattr(value, "_fingerprint", None))
         if isinstance(value, _core.Dataset):
@@ -195,11 +238,10 @@ class _Digester:
         if isinstance(value, type | types.ModuleType | types.FunctionType):
             return self.all(module, name)
         # A library's object, such as a torchvision dataset, has its settings in public attributes.
-        settings = {
-            key: x
-            for key, x in attributes.items()
-            if not key.startswith("_") and isinstance(x, (*_BY_REPR, np.ndarray, list, tuple))
-        }
+        settings = {k: x for k, x in attributes.items() if not k.startswith("_") and _is_setting(x)}
+        if is_instance(value, "torch.nn", "Module"):
+            tensors = [*value.parameters(recurse=False), *value.buffers(recurse=False)]
+            return self.all(module, name, settings, tensors, list(value.children()))
         return self.all(module, name, settings)
 
     def attributes(self) -> Iterator[bytes]:

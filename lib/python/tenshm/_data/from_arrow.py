@@ -64,7 +64,7 @@ def split(value: Any) -> tree.Container | None:
     """Take apart what read() gave, if it has columns or fields."""
     if isinstance(value, pa.Table):
         return None, tuple(value.column_names), value.columns
-    if types.is_struct(value.type):
+    if types.is_struct(value.type) and value.type.num_fields:
         return None, tuple(field.name for field in value.type), value.flatten()
     return None
 
@@ -274,7 +274,10 @@ def add(contents: Contents, name: str, column: Any) -> None:
         _add_dictionary(contents, name, column)
     else:
         _add_values(contents, name, column, row_shape)
-    if zone := getattr(kind.value_type if types.is_dictionary(kind) else kind, "tz", None):
+    element = kind
+    while hasattr(element, "value_type"):
+        element = element.value_type
+    if zone := getattr(element, "tz", None):
         contents.describe(name, zone=zone)
     if not _is_natural(kind):
         schema = pa.schema([("", kind)]).serialize()

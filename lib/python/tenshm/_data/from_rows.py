@@ -9,8 +9,6 @@ from __future__ import annotations
 import itertools
 import json
 import operator
-import pickle
-import random
 import sys
 import time
 import zlib
@@ -20,7 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import _core
-from . import inputs
+from . import inputs, randomness
 from .arrays import Entry, dotted_name, encode, extended_dtype_of, is_instance, layout
 from .contents import Contents
 from .exact import unmasked
@@ -33,6 +31,7 @@ _BLOCK_SECONDS = 0.1
 _MAX_BLOCK_ROWS = 1024
 # One row in this many is read twice, within these bounds.
 _SAMPLE_SPACING, _MIN_SAMPLE, _MAX_SAMPLE = 100, 16, 512
+_VALUES = int, float, complex, np.generic, str, bytes, list, tuple, type(None)
 # The modes that Image.fromarray() gives back.
 _IMAGE_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16", "F")
 
@@ -64,6 +63,9 @@ class _Values:
         self._values: list[Any] = []
 
     def extend(self, values: Sequence[Any]) -> int:
+        # Arrays and tensors would come back as lists.
+        if not all(issubclass(kind, _VALUES) for kind in set(map(type, values))):
+            raise _differ(self.name)
         self._values += values
         return 0
 
@@ -254,10 +256,26 @@ def _read(prefix: str, dataset: Any, indices: range, action: str) -> _Node:
     return root
 
 
-def _random_state() -> bytes:
-    torch = sys.modules.get("torch")
-    of_torch = torch.get_rng_state().numpy() if torch else None
-    return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
+class _Copying:
+    """Gives copies of the rows of a dataset that fills one buffer again for each row."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: int) -> Any:
+        return _copy(self._dataset[index])
+
+
+def _copy(value: Any) -> Any:
+    """copy.deepcopy() would copy all the storage that a tensor is a view of."""
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        plain = list if isinstance(value, list) else tuple
+        return getattr(value, "_make", plain)(map(_copy, value))
+    if is_instance(value, "torch", "Tensor"):
+        return value.detach().clone()
+    return value.copy() if hasattr(value, "copy") else value
 
 
 def _check_same(first: _Node, second: _Node) -> None:
@@ -281,12 +299,16 @@ def add(contents: Contents, prefix: str, dataset: Any) -> str:
         raise ValueError("the dataset has no rows, so their form is unknown; give some")
     sample_size = min(max(len(rows) // _SAMPLE_SPACING, _MIN_SAMPLE), _MAX_SAMPLE)
     sample = rows[:: max(1, len(rows) // sample_size)]
-    state = _random_state()
-    first = _read(prefix, dataset, sample, "checking rows")
-    _check_same(first, _read(prefix, dataset, sample, "checking rows"))
+    generators = randomness.generators_of(dataset)
+    state = randomness.state(generators)
+    first = _read(prefix, dataset, sample, "checking rows").checksums()
+    copied = _read(prefix, _Copying(dataset), sample, "checking rows")
+    if copied.checksums() != first:
+        dataset = _Copying(dataset)
+        _check_same(copied, _read(prefix, dataset, sample, "checking rows"))
     root = _read(prefix, dataset, rows, "reading rows")
     # A transform that is seldom applied escapes a sample, but its draws show in the generators.
-    if _random_state() != state:
+    if randomness.state(generators) != state:
         _check_same(root, _read(prefix, dataset, rows, "checking rows"))
     for leaf in root.leaves():
         leaf.add_to(contents)

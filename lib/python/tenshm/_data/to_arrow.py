@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,17 @@ if TYPE_CHECKING:
 pa = need("pyarrow", "making an Arrow table")
 
 
+def _from_elements(flat: Array, missing: Array | None) -> Any:
+    if flat.dtype.kind in "SU":  # pyarrow would end each string at its first NUL.
+        kind = pa.binary() if flat.dtype.kind == "S" else pa.string()
+        return pa.array(flat.tolist(), kind, mask=missing)
+    if flat.dtype.kind in "mM" and (unit := np.datetime_data(flat.dtype))[1] != 1:
+        flat = flat.astype(f"{flat.dtype.kind}8[{unit[0]}]")  # pyarrow ignores the 10 of "10ms".
+    return pa.array(flat, mask=missing)
+
+
 def _from_numpy(array: Array, zone: str | None, missing: Array | None = None) -> Any:
-    values = pa.array(array.reshape(-1), mask=None if missing is None else missing.reshape(-1))
+    values = _from_elements(array.reshape(-1), None if missing is None else missing.reshape(-1))
     if zone:
         values = values.cast(pa.timestamp(values.type.unit, zone))
     for axis in range(array.ndim - 1, 0, -1):
@@ -57,8 +67,12 @@ def _cast(array: Any, kind: Any) -> Any:
         return pa.ExtensionArray.from_storage(kind, _cast(array, kind.storage_type))
     if pa.types.is_null(kind):
         return pa.nulls(len(array))
-    if pa.types.is_time(kind):
-        array = array.cast(pa.int64()).cast(pa.int32() if kind.bit_width == 32 else pa.int64())
+    element, depth = kind, 0
+    while isinstance(element, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        element, depth = element.value_type, depth + 1
+    if pa.types.is_time(element):  # Durations become times of day only by way of integers.
+        for step in pa.int64(), pa.int32() if element.bit_width == 32 else pa.int64():
+            array = array.cast(functools.reduce(lambda x, _: pa.large_list(x), range(depth), step))
     return array.cast(kind)
 
 
@@ -76,7 +90,7 @@ def _to_column(dataset: Dataset, name: str) -> Any:
         array = pa.DictionaryArray.from_arrays(
             indices, _from_array(categories, zone), ordered=note["ordered"]
         )
-        if kind and len(categories) > 2 ** (kind.index_type.bit_width - 1):
+        if kind and len(categories) - 1 > np.iinfo(str(kind.index_type)).max:
             kind = None  # Joined chunks have more categories than each had.
     elif "items" in parts:
         items, bounds = dataset._array(f"{name}.items"), dataset._array(f"{name}.bounds")

@@ -13,6 +13,7 @@ from typing import Any
 from .. import inputs, tree
 from ..arrays import Entry, extended_dtype_of, layout, to_entry, with_dotted_names
 from ..contents import Contents
+from ..exact import to_array
 from ..optional import need
 from ..sources import File, refusal
 from . import shards
@@ -25,14 +26,32 @@ _TOO_OLD = (
 )
 
 
+def _are_plain_numbers(values: Any) -> bool:
+    try:
+        return set(map(type, values)) <= {bool, int, float} and to_array("", values) is not None
+    except (TypeError, ValueError):  # No one dtype holds them all.
+        return False
+
+
 def _split(value: Any) -> tree.Container | None:
     if isinstance(value, Mapping):
         return None, tuple(value), value.values()
     if isinstance(value, list | tuple):
         types = set(map(type, value))
-        if not (types <= {bool, int, float} or types == {str} or types == {bytes}):
+        if not (types == {str} or types == {bytes} or _are_plain_numbers(value)):
             return None, range(len(value)), value
     return None
+
+
+def _is_array(value: Any) -> bool:
+    """A generator's state, for one, has integers that no dtype holds."""
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    return isinstance(value, torch.Tensor | float | complex | list | tuple)
+
+
+def _to_text(value: Any) -> str:
+    return repr(value) if "\0" in str(value) else str(value)  # Metadata cannot hold a NUL.
 
 
 def _read(file: File) -> dict[str, Any]:
@@ -76,12 +95,11 @@ def _add_joined(contents: Contents, name: str, values: list[Any]) -> None:
 def add(contents: Contents, given: str | None, files: list[File], join_shards: bool) -> None:
     """Tensors, numbers and lists become arrays. Other values, such as text, become metadata."""
     groups = shards.group(files, _read, dict.keys, join_shards)
-    kinds = torch.Tensor, int, float, complex, list, tuple
-    count = sum(isinstance(value, kinds) for states in groups for value in states[0].values())
+    count = sum(_is_array(value) for states in groups for value in states[0].values())
     for states in groups:
         for key, value in states[0].items():
-            if not isinstance(value, kinds):
-                texts = dict.fromkeys(str(state[key]) for state in states)
+            if not _is_array(value):
+                texts = dict.fromkeys(_to_text(state[key]) for state in states)
                 contents.metadata[f"{given}.{key}" if given else key] = "\n".join(texts)
             elif len(states) > 1:
                 _add_joined(contents, shards.full_name(given, key, count), [x[key] for x in states])

@@ -19,6 +19,7 @@ from typing import Any
 from ..optional import need
 from ..sources import refusal
 from ..threads import map_in_threads
+from . import quotes
 
 pa = need("pyarrow", "reading CSV")
 pc = need("pyarrow.compute", "reading CSV")
@@ -36,6 +37,7 @@ _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d+)?|")
 _NO_FLOAT = r"^-?0[\dxX]|^\+\d+$|^-?\d{16,}$"
 _MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}([.,]\d{3})?$|^0$"
 _NOT_UTF8 = 'its text is not UTF-8; save it as "CSV UTF-8", or convert it with iconv'
+_STRAY_QUOTE = "a quote opens a cell and never closes it; close it, or copy the whole file again"
 _ONE_TABLE = "the file must be one table, with the names of all columns in its first line"
 
 
@@ -73,7 +75,10 @@ def _to_numbers(column: Any, delimiter: str) -> Any:
     if has_commas and _any(column, r"\."):
         return None
     floats = _cast(pc.replace_substring(column, ",", ".") if has_commas else column, pa.float64())
-    return None if floats is None or _any(column, _NO_FLOAT) else floats
+    if floats is None or _any(column, _NO_FLOAT):
+        return None
+    # A code such as 12e345 would become infinity.
+    return None if _any(column.filter(pc.is_inf(floats)), r"\d") else floats
 
 
 def _to_values(column: Any, delimiter: str) -> Any:
@@ -109,8 +114,9 @@ def _convert(column: Any, delimiter: str) -> tuple[Any, set[str]]:
     return values, set(trimmed.filter(cleaned.is_null()).unique().to_pylist()) - {None, ""}
 
 
-def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+def _first_rows(text: str, delimiter: str, has_quoting: bool = True) -> list[list[str]]:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting)
     found: list[list[str]] = []
     with contextlib.suppress(csv.Error):  # A very long field ends the sample.
         found.extend(itertools.islice(filter(None, rows), _SAMPLE_ROWS))
@@ -141,6 +147,12 @@ def _check_header(header: list[str], path: bytes) -> None:
         raise refusal(path, f"two columns are called {twice[0]!r}; rename one")
 
 
+def _may_be_rounded(column: Any) -> bool:
+    """Whether floats are so large that only their text can tell them from long ids."""
+    ends = pc.min_max(column).as_py().values() if column.type == pa.float64() else ()
+    return any(abs(end or 0) >= 1e15 for end in ends)
+
+
 def _parse(source: Any, path: bytes) -> tuple[Any, str]:
     """Give the delimiter, and a table of text but for the columns that plainly hold decimals."""
     start = source.read(_SAMPLE_BYTES)
@@ -150,16 +162,19 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
     text = start.decode(encoding, "replace").removeprefix("\ufeff")
     stated = re.match(r'"?sep=(.)"?\r?\n', text)  # This is how Excel names the delimiter.
     delimiter = stated[1] if stated else _choose_delimiter(text)
-    header, *rows = _first_rows(text[stated.end() :] if stated else text, delimiter)
+    # Spreadsheets quote the cells of TSV, but most programs write quotes as any other character.
+    has_quoting = delimiter != "\t" or not quotes.are_stray(source, encoding, delimiter)
+    header, *rows = _first_rows(text[stated.end() :] if stated else text, delimiter, has_quoting)
     _check_header(header, path)
 
     def parse(kinds: dict[str, Any], has_breaks: bool) -> Any:
         source.seek(0)
-        return pa_csv.read_csv(
+        table = pa_csv.read_csv(
             source,
             pa_csv.ReadOptions(skip_rows=int(bool(stated)), encoding=encoding),
             pa_csv.ParseOptions(
                 delimiter=delimiter,
+                quote_char=has_quoting and '"',
                 newlines_in_values=has_breaks,
                 ignore_empty_lines=len(header) > 1,
             ),
@@ -170,6 +185,11 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
                 quoted_strings_can_be_null=False,
             ),
         )
+        # A quote that never closes takes the rest of the file into the last cell.
+        last = str(table.columns[-1][-1].as_py()) if table.num_rows else ""
+        if ("\n" in last or "\r" in last) and quotes.are_stray(source, encoding, delimiter):
+            raise refusal(path, _STRAY_QUOTE)
+        return table
 
     as_text = dict.fromkeys(header, pa.string())
     decimals = {
@@ -180,7 +200,9 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
     has_breaks = any("\n" in cell or "\r" in cell for row in (header, *rows) for cell in row)
     # The quick way fails if a later row has a word among the decimals, or a line break in a cell.
     with contextlib.suppress(pa.ArrowInvalid):
-        return parse(as_text | decimals, has_breaks), delimiter
+        table = parse(as_text | decimals, has_breaks)
+        if not any(map(_may_be_rounded, table.columns)):
+            return table, delimiter
     try:
         return parse(as_text, has_breaks=True), delimiter
     except pa.ArrowInvalid as error:
@@ -205,9 +227,12 @@ def read(source: Any, path: bytes) -> Any:
     except UnicodeDecodeError:
         raise refusal(path, _NOT_UTF8) from None
     columns = {}
+    unnamed = "column1"
+    while unnamed in names:
+        unnamed += "_"
     for number, (name, column) in enumerate(zip(names, table.columns, strict=True), 1):
         if name.strip() or number == 1:  # pandas and R give the column of row labels no name.
-            columns[name if name.strip() else "column1"] = column
+            columns[name if name.strip() else unnamed] = column
         elif column.null_count < len(column):
             raise refusal(path, f"its first line has no name for column {number}; {_ONE_TABLE}")
     del table, column

@@ -22,6 +22,8 @@ Image = need("PIL.Image", "decoding images")
 _FILES_PER_TASK = 16
 # Each of these modes holds all that those before it do.
 _MODES = ["L", "RGB", "RGBA"]
+# Pillow knows the suffixes of these, but cannot decode them by itself.
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _DEEP_MODES = ("I;16", "I", "F")
 
 
@@ -36,6 +38,9 @@ def _narrowest_mode(image: Any) -> str:
 def _decode(file: File, mode: str | None) -> tuple[str, Any]:
     """Give the pixels in `mode` if that holds them, and else in the mode that they need."""
     with shards.blaming(file, "an image"), Image.open(file.path) as image:
+        # The further frames of a camera's JPEG file, or of Photoshop's, are previews and layers.
+        if image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False):
+            raise refusal(file.path, "it has several frames; save each as a file of its own")
         needed = _narrowest_mode(image)
         if mode in _MODES and needed in _MODES:
             needed = max(mode, needed, key=_MODES.index)
@@ -65,7 +70,8 @@ def add(contents: Contents, source: Source, files: list[File]) -> None:
     """Add "images", "labels" and "names". Files whose suffixes are no image's are left out."""
     if not os.path.isdir(source.path):
         raise refusal(source.path, "it is no folder; give the folder that has the images")
-    suffixes = {x for x, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    kinds = Image.registered_extensions()
+    suffixes = {x for x, kind in kinds.items() if kind in Image.OPEN and kind not in _NOT_DECODED}
     files = [x for x in files if os.fsdecode(os.path.splitext(x.path)[1]).lower() in suffixes]
     if not files:
         raise refusal(source.path, "it has no images; check the path")

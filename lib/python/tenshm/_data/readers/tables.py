@@ -65,15 +65,32 @@ def _move_to_disk(table: Any) -> Any:
             return pa.ipc.open_stream(mapping).read_all()
 
 
+def _is_kept(kind: Any, joined: Any) -> bool:
+    """pyarrow would round decimals that meet floats, and turn text that meets bytes into bytes."""
+    if pa.types.is_struct(kind):
+        return all(_is_kept(field.type, joined.field(field.name).type) for field in kind)
+    if hasattr(kind, "value_type") and hasattr(joined, "value_type"):
+        return _is_kept(kind.value_type, joined.value_type)
+    if pa.types.is_decimal(kind):
+        return bool(pa.types.is_decimal(joined))
+    texts = pa.string(), pa.large_string(), pa.string_view()
+    return kind not in texts or joined in texts
+
+
 def _join(tables: list[Any]) -> Any:
-    """Types may widen, as from integers to floats, but pyarrow refuses to round a value."""
+    """Types may widen, as from integers to floats, but pyarrow refuses to round an integer."""
     try:
-        return pa.concat_tables(tables, promote_options="permissive")
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        if all(_is_kept(x.type, joined.field(x.name).type) for t in tables for x in t.schema):
+            return joined
+        cause = "joining them would change values"
     except pa.ArrowException as error:
-        names = [
-            x.name for x in tables[0].schema if len({t.field(x.name).type for t in tables}) > 1
-        ]
-        raise ValueError(f"the shards differ in the types of {names}: {error}") from None
+        cause = str(error)
+    names = [x.name for x in tables[0].schema if len({t.field(x.name).type for t in tables}) > 1]
+    raise ValueError(
+        f"the shards differ in the types of {names}: {cause}; save them with one type, or join "
+        f"them into one file"
+    )
 
 
 def add(contents: Contents, given: str | None, files: list[File], join_shards: bool) -> None:
