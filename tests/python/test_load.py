@@ -291,10 +291,10 @@ def test_csv_quote_that_never_closes_is_refused():
 
 
 @pytest.mark.parametrize("rows", [1, 50])
-@pytest.mark.parametrize("cell", ["12345678901234567891", "12e345"])
-def test_csv_cell_that_no_float_holds_stays_text_in_any_row(rows, cell):
-    Path("a.csv").write_text("a,b\n" + "1.5,1\n" * rows + f"{cell},1\n")
-    assert Dataset.load(None, "a.csv")["a"][-1] == cell
+@pytest.mark.parametrize("cells", [("1.0625", "1" * 20), ("1.0625", "12e345"), ("401.9", "038.9")])
+def test_csv_cell_that_no_float_holds_stays_text_in_any_row(rows, cells):
+    Path("a.csv").write_text("a,b\n" + f"{cells[0]},1\n" * rows + f"{cells[1]},1\n")
+    assert Dataset.load(None, "a.csv")["a"][-1] == cells[1]
 
 
 def test_csv_column_with_no_name_takes_no_other_columns_place():
@@ -330,3 +330,37 @@ def test_image_folder_loses_no_frames_and_leaves_out_other_data():
     first.save("b.tiff", save_all=True, append_images=[second])
     with pytest.raises(tenshm.InvalidInput, match=r"b\.tiff: it has several frames"):
         Dataset.load(None, ".", folder="images")
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        (["a-0-of-2", "a-1-of-2"], None),
+        (["2020-01", "2020-02", "2021-01"], None),
+        (["part-0-abc", "part-0-def"], None),
+        (["a-0-of-3", "a-2-of-3"], "one of 3 shards, but the folder has 2"),
+        (["a-0-of-1", "a-0-of-2", "a-1-of-2"], "but the folder has 3"),
+        (["0-x", "0-y", "1-x", "1-y"], "not named like shards"),
+    ],
+)
+def test_folder_joins_only_the_shards_of_one_whole(files, problem):
+    for number, file in enumerate(files):
+        np.save(file, [number])
+    if problem:
+        with pytest.raises(tenshm.InvalidInput, match=problem):
+            Dataset.load(None, ".")
+    else:
+        assert Dataset.load(None, ".")["data"].tolist() == list(range(len(files)))
+
+
+def test_damage_that_a_table_can_show_is_refused(pa):
+    table = pa.table({"a": [0x0707070707]})
+    write_table(pa, table, "a.arrow", "stream")
+    Path("a.arrow").write_bytes(Path("a.arrow").read_bytes() * 2)
+    with pytest.raises(tenshm.InvalidInput, match="bytes after its end"):
+        Dataset.load(None, "a.arrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(table, "a.parquet", compression="none", write_page_checksum=True)
+    Path("a.parquet").write_bytes(Path("a.parquet").read_bytes().replace(b"\7" * 5, b"\6" * 5))
+    with pytest.raises(tenshm.InvalidInput, match="checksum"):
+        Dataset.load(None, "a.parquet")

@@ -138,7 +138,7 @@ def test_builds_once_among_many(name):
 
 def test_arguments_inside_the_objects_of_libraries_count(torch):
     pa = pytest.importorskip("pyarrow")
-    data = torch.utils.data
+    pd, data = pytest.importorskip("pandas"), torch.utils.data
     makers = [
         lambda i: data.Subset(data.TensorDataset(torch.tensor([i])), [0]),
         lambda i: data.StackDataset(x=[i]),
@@ -147,6 +147,8 @@ def test_arguments_inside_the_objects_of_libraries_count(torch):
         lambda i: pa.array([i]),
         lambda i: pa.table({str(i): [0]}),
         lambda i: pa.table({"kind": pa.array([str(i)]).dictionary_encode()}),
+        lambda i: pd.Series([2**60 + i, None], dtype="Int64"),
+        lambda i: (torch.nn.LazyLinear(i + 1), torch.empty(1, device="meta")),
         lambda i: re.compile(str(i)),
         lambda i: collections.deque([i]),
         np.random.default_rng,

@@ -2,6 +2,7 @@
  * Tells a model or shards from a folder of samples. This goes by the files' names, which is all
  * that says how they belong together.
  */
+#include <ctype.h>
 #include <fcntl.h>
 
 #include "data/layout/json.h"
@@ -80,11 +81,34 @@ static bool share_folder(const char *a, const char *b)
     return file_name(b) == b + length && strncmp(a, b, length) == 0;
 }
 
-/* "train-0" and "train-1" are shards of one whole, and "train-0" and "test-0" are not. */
+/* "train-0" and "train-1" are shards of one whole. "train-0" and "test-0", or "0-x" and "0-y", are
+ * not. */
 static bool are_numbered_alike(const char *a, const char *b)
 {
     size_t length = strcspn(a, "0123456789");
-    return length == strcspn(b, "0123456789") && strncmp(a, b, length) == 0;
+    if (length != strcspn(b, "0123456789") || strncmp(a, b, length) != 0)
+        return false;
+    if (tsm_starts_with(a, "part-")) /* Spark appends with the same numbers and another id. */
+        return true;
+    while (a[length] && a[length] == b[length])
+        length++;
+    return a[length] == b[length] || isdigit((unsigned char)a[length]) ||
+           isdigit((unsigned char)b[length]);
+}
+
+/* A name such as "train-00001-of-00004" says how many shards the whole has. */
+static int check_complete(const char *path, size_t count)
+{
+    const char *name = file_name(path), *of = strstr(name, "-of-");
+    if (!of || of == name || !isdigit((unsigned char)of[-1]))
+        return 0;
+    unsigned long long total = strtoull(of + strlen("-of-"), NULL, 10);
+    if (total == 0 || total == count)
+        return 0;
+    return tsm_fail(EINVAL,
+                    "%.100s is one of %llu shards, but the folder has %zu; complete the folder, or "
+                    "list the files to join",
+                    path, total, count);
 }
 
 static int compare_numbered(const void *left, const void *right)
@@ -102,6 +126,8 @@ static int keep_shards(struct tsm_path_list *list)
             list->paths.items[kept++] = list->paths.items[i];
     }
     list->paths.count = kept;
+    for (size_t i = 0; i < kept; i++)
+        TSM_TRY(check_complete(list->paths.items[i], kept));
     qsort(list->paths.items, kept, sizeof(char *), compare_numbered);
     return 1;
 }

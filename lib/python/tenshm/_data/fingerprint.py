@@ -74,6 +74,11 @@ def _contents_of_cell(cell: types.CellType) -> Any:
         return None
 
 
+def _values_of(column: Any) -> Any:
+    """For NumPy, pandas would round the integers of a column that has missing ones."""
+    return np.asarray(column if isinstance(column.dtype, np.dtype) else column.astype(object))
+
+
 def _is_setting(value: Any) -> bool:
     """Whether an attribute is data, a transform or an inner dataset, and not a lock or the like."""
     kinds = ("torch", "Tensor"), ("torch", "dtype"), ("torch.utils.data", "Dataset")
@@ -148,7 +153,12 @@ class _Digester:
         return self._describe_data(value) or self._describe_object(value)
 
     def _describe_data(self, value: Any) -> bytes | None:
+        if is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin"):
+            return b"uninitialized"
         if is_instance(value, "torch", "Tensor"):
+            if value.is_meta:
+                return self.all(str(value.dtype), tuple(value.shape))
+            value = value.dequantize() if value.is_quantized else value
             value = value.detach().cpu().to_dense().resolve_conj().contiguous()
             data = value.reshape(-1).view(sys.modules["torch"].uint8).numpy()
             return self.all(str(value.dtype), tuple(value.shape), data)
@@ -161,10 +171,12 @@ class _Digester:
             is_chosen = not isinstance(entropy, int) or entropy < 2**64
             return self.all(is_chosen and entropy, getattr(seed, "spawn_key", None))
         if is_instance(value, "pandas", "Index"):
-            return self.all(np.asarray(value))
+            return self.all(_values_of(value))
         if is_instance(value, "pandas.core.generic", "NDFrame"):
             columns = [x for _, x in value.items()] if value.ndim == 2 else [value]
-            return self.all(*((x.name, np.asarray(x)) for x in (value.index, *columns)))
+            return self.all(
+                *((x.name, str(x.dtype), _values_of(x)) for x in (value.index, *columns))
+            )
         if is_instance(value, "pyarrow", "Table"):
             digests = [hashlib.sha256(x.serialize()).digest() for x in value.to_batches()]
             # A batch is serialized without its names, its types and its categories.

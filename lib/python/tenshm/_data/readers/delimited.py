@@ -33,6 +33,7 @@ _DELIMITERS = ",\t;|"
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N"]
 _BOOLEANS = ["TRUE", "True", "true"], ["FALSE", "False", "false"]
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d+)?|")
+_PRECISE = re.compile(r"\.\d{4}")  # With fewer decimals, a later row may show a code such as 038.9.
 # A leading zero or plus marks a code or a telephone number. Floats hold 15 digits for sure.
 _NO_FLOAT = r"^-?0[\dxX]|^\+\d+$|^-?\d{16,}$"
 _MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}([.,]\d{3})?$|^0$"
@@ -195,7 +196,9 @@ def _parse(source: Any, path: bytes) -> tuple[Any, str]:
     decimals = {
         name: pa.float64()
         for name, *cells in zip(header, *rows[:-1], strict=False)
-        if delimiter != ";" and "." in "".join(cells) and all(map(_DECIMAL.fullmatch, cells))
+        if delimiter != ";"
+        and _PRECISE.search(" ".join(cells))
+        and all(map(_DECIMAL.fullmatch, cells))
     }
     has_breaks = any("\n" in cell or "\r" in cell for row in (header, *rows) for cell in row)
     # The quick way fails if a later row has a word among the decimals, or a line break in a cell.

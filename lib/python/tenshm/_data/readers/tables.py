@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..contents import Contents
@@ -22,6 +23,8 @@ def _read_arrow(source: Any) -> Any:
     if magic == b"FEA1":
         return need("pyarrow.feather", "reading Feather").read_table(source)
     table = (pa.ipc.open_file if magic == b"ARRO" else pa.ipc.open_stream)(source).read_all()
+    if magic != b"ARRO" and source.tell() < source.size():
+        raise ValueError("it has bytes after its end; give each stream as a file of its own")
     table.validate()
     return table
 
@@ -29,12 +32,13 @@ def _read_arrow(source: Any) -> Any:
 def _read_parquet(source: Any) -> Any:
     """Row groups are read one by one, since a read of the whole file needs twice the memory."""
     parquet = need("pyarrow.parquet", "reading Parquet")
-    whole = parquet.ParquetFile(source)
+    open_file = functools.partial(parquet.ParquetFile, source, page_checksum_verification=True)
+    whole = open_file()
     if whole.num_row_groups < 2:
         return whole.read()
 
     def read(group: int) -> Any:
-        return parquet.ParquetFile(source, metadata=whole.metadata).read_row_group(group)
+        return open_file(metadata=whole.metadata).read_row_group(group)
 
     return pa.concat_tables(list(map_in_threads(read, range(whole.num_row_groups))))
 
