@@ -85,7 +85,8 @@ def test_ragged_arrays_are_views():
     for found, expected in zip(data["x"], records, strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
     assert [len(found) for found in (*data["x"][::-2], data["x"][-3])] == [1, 3, 3]
-    assert np.shares_memory(data["x"][2], data["x"].values)
+    stored = data["x"]
+    assert np.shares_memory(stored[2], stored.values)
     assert [row.tolist() for row in data["tokens"]] == [[1, 2], [], [3]]
     assert data["tokens"].values.dtype == np.int64
 
@@ -182,9 +183,20 @@ def test_view_keeps_its_memory_after_the_handle_has_gone(name):
     assert name not in names()
 
 
-def test_views_share_one_address_and_numpy_refuses_to_write():
+@pytest.mark.parametrize(("module", "count"), [("numpy", 1), ("torch", 8)])
+def test_views_use_few_mappings(module, count):
+    pytest.importorskip(module)
+    code = f"""
+        import {module}
+        data = tenshm.Dataset.create(None, {{"x": np.ones(1000)}})
+        print(len({{data["x"].ctypes.data for _ in range(99)}}))
+        print(len({{view.ctypes.data for view in [data["x"] for _ in range(99)]}}))
+    """
+    assert run_script(code) == f"1\n{count}\n"
+
+
+def test_numpy_refuses_to_write():
     data = Dataset.create(None, {"x": np.ones(1000)})
-    assert address(data["x"]) == address(data["x"])
     with pytest.raises(ValueError, match="read-only"):
         data["x"][0] = 2
     with pytest.raises(ValueError, match="WRITEABLE"):
@@ -193,7 +205,8 @@ def test_views_share_one_address_and_numpy_refuses_to_write():
 
 def test_view_keeps_to_the_array_and_buffer_protocols():
     data = Dataset.create(None, {"x": np.ones(3, np.float32), "scalar": np.array(2.5)})
-    assert address(data.view("x").__array__()) == address(data["x"])
+    view = data.view("x")
+    assert address(view.__array__()) == address(np.frombuffer(view, np.uint8))
     assert data.view("x").__array__(np.int8).dtype == np.int8
     assert memoryview(data.view("scalar")).tolist() == 2.5
 
