@@ -255,6 +255,20 @@ def test_write_through_from_numpy_changes_no_other_view_even_in_a_busy_loop(torc
     assert run_script(code) == "True\n1.0 1.0\n{2.0} 1.0 1.0\n"
 
 
+def test_write_in_a_worker_that_takes_no_other_view_is_reported(torch):
+    code = """
+        import torch, warnings
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        warnings.showwarning = lambda message, *_: print("writable=True" in str(message), flush=1)
+        data = tenshm.Dataset.create(None, {"out": np.zeros(4)})
+        def fill():
+            torch.from_numpy(data["out"])[0] = 1
+        with tenshm.Pool(1) as pool:
+            pool.apply(fill)
+    """
+    assert run_script(code) == "True\n"
+
+
 def test_dlpack_copies_on_request():
     data = Dataset.create(None, {"x": np.arange(3)}, writable=True)
     copy = np.from_dlpack(data.view("x"), copy=True)

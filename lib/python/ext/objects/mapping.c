@@ -118,18 +118,24 @@ static int warn_once(void)
                         1);
 }
 
-static void mapping_destroy(PyObject *capsule)
+void mapping_leave(PyObject *capsule)
 {
     struct mapping *mapping = PyCapsule_GetPointer(capsule, NULL);
-    LIST_REMOVE(mapping, link);
-    mapping_count--;
-    mapped_bytes -= mapping->size;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     if (!has_warned && mappings_may_be_written() &&
         is_written_within_budget(mapping, count_faults()) && warn_once() < 0)
         PyErr_WriteUnraisable(NULL);
     PyErr_Restore(type, value, traceback);
+    Py_DECREF(capsule);
+}
+
+static void mapping_destroy(PyObject *capsule)
+{
+    struct mapping *mapping = PyCapsule_GetPointer(capsule, NULL);
+    LIST_REMOVE(mapping, link);
+    mapping_count--;
+    mapped_bytes -= mapping->size;
     tenshm_dataset_unmap_private(mapping->address, mapping->size);
     free(mapping);
 }

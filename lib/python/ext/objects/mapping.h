@@ -10,6 +10,12 @@
 /* Map `size` bytes of a dataset, from `data` on. Gives an object that owns the mapping. */
 PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t size);
 
+/*
+ * Drop a view's reference, and warn if the mapping has been written. A forked worker may never
+ * take another view, and runs no exit handlers.
+ */
+void mapping_leave(PyObject *mapping);
+
 /* Where `data`, a pointer into the mapped part of the dataset, is in the mapping. */
 void *mapping_address(PyObject *mapping, const void *data);
 

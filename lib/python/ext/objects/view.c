@@ -3,6 +3,7 @@
 #include "python/ext/common/arrays.h"
 #include "python/ext/common/handle.h"
 #include "python/ext/objects/dlpack.h"
+#include "python/ext/objects/mapping.h"
 
 PyTypeObject *view_type;
 
@@ -33,7 +34,8 @@ PyObject *view_new(const struct tenshm_array *array, PyObject *owner, bool writa
 static void view_dealloc(PyObject *self)
 {
     OWNED PyObject *owner = ((struct view *)self)->owner;
-    Py_XDECREF(((struct view *)self)->mapping);
+    if (((struct view *)self)->mapping)
+        mapping_leave(((struct view *)self)->mapping);
     if (PyObject_TypeCheck(owner, handle_type))
         handle_leave((struct handle *)owner);
     free_instance(self);
