@@ -364,3 +364,10 @@ def test_damage_that_a_table_can_show_is_refused(pa):
     Path("a.parquet").write_bytes(Path("a.parquet").read_bytes().replace(b"\7" * 5, b"\6" * 5))
     with pytest.raises(tenshm.InvalidInput, match="checksum"):
         Dataset.load(None, "a.parquet")
+
+
+@pytest.mark.parametrize("save", ["to_parquet", "to_feather"])
+def test_named_index_that_pandas_saves_as_a_range_is_a_column(pa, save):
+    pd = pytest.importorskip("pandas")
+    getattr(pd.DataFrame({"a": [1, 2]}, pd.RangeIndex(5, 9, 2, name="id")), save)("frame")
+    assert Dataset.load(None, "frame").to_arrow().to_pydict() == {"a": [1, 2], "id": [5, 7]}

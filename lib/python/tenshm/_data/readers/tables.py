@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
+
 from ..contents import Contents
 from ..optional import need
 from ..sources import File
@@ -43,6 +45,18 @@ def _read_parquet(source: Any) -> Any:
     return pa.concat_tables(list(map_in_threads(read, range(whole.num_row_groups))))
 
 
+def _with_index(table: Any) -> Any:
+    """pandas saves an index of evenly spaced integers, such as ids, only as its bounds."""
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] is not None:
+            name, values = str(index["name"]), range(index["start"], index["stop"], index["step"])
+            # Other programs keep the note when they change the rows, and pandas then ignores it.
+            if len(values) == table.num_rows and name not in table.column_names:
+                column = np.arange(values.start, values.stop, values.step)
+                table = table.append_column(name, pa.array(column))
+    return table
+
+
 def _read(file: File) -> Any:
     with shards.blaming(file, _KINDS[file.python_format or ""]):
         if file.compressed:
@@ -51,9 +65,9 @@ def _read(file: File) -> Any:
             source = (pa.memory_map if file.python_format == "arrow" else pa.OSFile)(file.path)
         with source:
             if file.python_format == "arrow":
-                return _read_arrow(source)
+                return _with_index(_read_arrow(source))
             if file.python_format == "parquet":
-                return _read_parquet(source)
+                return _with_index(_read_parquet(source))
             from . import delimited
 
             return delimited.read(source, file.path)
