@@ -145,6 +145,8 @@ static int identify_if_held(void *identity, const char *path, const struct stat 
 uint64_t tsm_singleton_lock_identity(const char *purpose, const char *ns)
 {
     uint64_t identity = 0;
-    tsm_singleton_file_each(purpose, ns, identify_if_held, &identity);
+    /* Every open of an object asks this, and the plain name nearly always has the answer. */
+    if (!identify_if_held(&identity, plain_path(purpose, ns).text, NULL))
+        tsm_singleton_file_each(purpose, ns, identify_if_held, &identity);
     return identity;
 }

@@ -27,7 +27,7 @@ static int set_namespace(char ns[TSM_MAX_NAMESPACE + 1], const char *text, size_
                         "bad namespace: $TENSHM_NAMESPACE, or what stands before a ':' in a name, "
                         "must be 1 to %d letters, digits, '_' or '-'",
                         TSM_MAX_NAMESPACE);
-    snprintf(ns, TSM_MAX_NAMESPACE + 1, "%.*s", (int)length, text);
+    *(char *)mempcpy(ns, text, length) = '\0';
     return 0;
 }
 
@@ -40,12 +40,21 @@ int tsm_default_namespace(char ns[TSM_MAX_NAMESPACE + 1])
     return 0;
 }
 
-/* Set the text and the path of a name whose namespace is set. */
+/*
+ * Set the text and the path of a name whose namespace is set. This avoids snprintf(), which is slow
+ * in a process that has registered a conversion of its own, as NumPy's libquadmath does.
+ */
 static void set_local(struct tsm_name *name, const char *local)
 {
-    snprintf(name->text, sizeof(name->text), "%s%s%.183s", name->qualified ? name->ns : "",
-             name->qualified ? ":" : "", local);
-    snprintf(name->path, sizeof(name->path), TSM_SHM_DIR "/" PREFIX "%s.%.183s", name->ns, local);
+    enum { MAX_LOCAL = 183, MAX_BOTH = TSM_MAX_NAMESPACE + 1 + MAX_LOCAL };
+    _Static_assert(sizeof(name->text) > MAX_BOTH, "the text fits");
+    _Static_assert(sizeof(name->path) >= sizeof(TSM_SHM_DIR "/" PREFIX) + MAX_BOTH,
+                   "the path fits");
+    size_t length = strnlen(local, MAX_LOCAL);
+    char *text = name->qualified ? stpcpy(stpcpy(name->text, name->ns), ":") : name->text;
+    char *path = stpcpy(stpcpy(stpcpy(name->path, TSM_SHM_DIR "/" PREFIX), name->ns), ".");
+    *(char *)mempcpy(text, local, length) = '\0';
+    *(char *)mempcpy(path, local, length) = '\0';
 }
 
 static int split_namespace(const char *text, struct tsm_name *name, const char **local)

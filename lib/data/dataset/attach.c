@@ -18,13 +18,18 @@ void tsm_dataset_set_pointers(struct tenshm_dataset *dataset)
     }
 }
 
-static int read_host_header(struct tenshm_dataset *dataset)
+/* The start of a file, which is the whole header of a host dataset with a few dozen arrays. */
+struct file_start {
+    uint64_t header_size; /* Or TSM_MAGIC, for a dataset on a GPU. */
+    char text[4096 - sizeof(uint64_t)];
+};
+
+static int read_host_header(struct tenshm_dataset *dataset, const struct file_start *start)
 {
     const struct tsm_segment *segment = &dataset->segment;
-    uint64_t size;
-    memcpy(&size, dataset->base, sizeof(size));
-    if (size > segment->size - sizeof(size) ||
-        tsm_layout_scan(&dataset->layout, dataset->base + sizeof(size), size) < 0)
+    uint64_t size = start->header_size;
+    const char *text = size <= sizeof(start->text) ? start->text : dataset->base + sizeof(size);
+    if (size > segment->size - sizeof(size) || tsm_layout_scan(&dataset->layout, text, size) < 0)
         return tsm_segment_damaged(segment);
     dataset->data_offset = sizeof(size) + size;
     if (dataset->layout.data_size != segment->size - dataset->data_offset ||
@@ -51,8 +56,13 @@ static int read_header(struct tenshm_dataset *dataset)
 {
     const struct tsm_segment *segment = &dataset->segment;
     TSM_TRY(tsm_segment_map(segment, 0, segment->size, false, (void **)&dataset->base));
-    bool on_gpu = *(const uint64_t *)dataset->base == TSM_MAGIC;
-    TSM_TRY(on_gpu ? read_device_header(dataset) : read_host_header(dataset));
+    /* Reading a page costs far less than the first fault of a mapping, which needs page tables. */
+    struct file_start start;
+    size_t size = tsm_min(sizeof(start), segment->size);
+    if (size < sizeof(start.header_size) || pread(segment->fd, &start, size, 0) != (ssize_t)size)
+        return tsm_segment_damaged(segment);
+    TSM_TRY(start.header_size == TSM_MAGIC ? read_device_header(dataset)
+                                           : read_host_header(dataset, &start));
     const char *layout = tsm_layout_note(&dataset->layout, TSM_LAYOUT_NOTE);
     if (!layout || !tsm_version_is_known(layout))
         return tsm_fail(EPROTO, "'%s' was not made by this version of tenshm; load it again",
