@@ -73,12 +73,14 @@ static uint64_t choose_data_offset(const struct tsm_layout *layout, bool is_vers
     uint64_t header = sizeof(uint64_t) + layout->text_size + (is_version ? METADATA_GROWTH : 0);
     header = tsm_round_up(header, tsm_page_size());
     /*
-     * Small pages are most of the cost of publishing weights. So pad a version to a whole number of
-     * huge pages, if that adds no more than a quarter.
+     * A megabyte of small pages takes as long to make as several huge pages. So pad the file to a
+     * whole number of huge pages, if that adds little. Weights may add more, as they are made
+     * often.
      */
     uint64_t size = header + tsm_round_up(layout->data_size, tsm_page_size());
     uint64_t padding = tsm_round_up(size, TSM_HUGE_PAGE) - size;
-    return is_version && padding <= size / 4 ? header + padding : header;
+    uint64_t most = is_version ? size / 4 : tsm_min(size / 16, TSM_MIB);
+    return padding <= most ? header + padding : header;
 }
 
 static int place_on_host(struct tenshm_dataset *dataset, const struct tsm_dataset_spec *spec)
