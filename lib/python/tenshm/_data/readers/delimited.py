@@ -16,6 +16,8 @@ import operator
 import re
 from typing import Any
 
+import numpy as np
+
 from ..optional import need
 from ..sources import refusal
 from ..threads import map_in_threads
@@ -26,7 +28,7 @@ pc = need("pyarrow.compute", "reading CSV")
 pa_csv = need("pyarrow.csv", "reading CSV")
 
 _SAMPLE_BYTES, _SAMPLE_ROWS, _MAX_HEADER_BYTES = 1 << 16, 20, 1 << 20
-_ROWS_PER_TASK = 1 << 17
+_ROWS_PER_TASK = 1 << 16
 _DELIMITERS = ",\t;|"
 # How people and programs write a missing number. Among text, only those that the file also uses
 # for numbers count, since NA is Namibia too.
@@ -62,8 +64,15 @@ def _cast(column: Any, *kinds: Any) -> Any:
 
 
 def _has_leading_zero(column: Any) -> bool:
-    zeros = column.filter(pc.less(column, "1"))  # These start with a zero or a sign.
-    return _any(zeros, r"^-?0.|^\+")
+    """Only the cells that start with a zero or a sign are searched, since searching is slow."""
+    suspects = []
+    for chunk in filter(len, column.chunks):
+        _, offsets, text = chunk.buffers()
+        starts = np.frombuffer(offsets, np.int32, len(chunk), 4 * chunk.offset)
+        firsts = np.frombuffer(text or b"1", np.uint8).take(starts, mode="clip")
+        if (rows := np.flatnonzero(firsts < ord("1"))).size:
+            suspects.append(chunk.take(rows))
+    return bool(suspects) and _any(pa.chunked_array(suspects), r"^-?0.|^\+")
 
 
 def _to_numbers(column: Any, delimiter: str) -> Any:
@@ -150,8 +159,9 @@ def _check_header(header: list[str], path: bytes) -> None:
 
 def _may_be_rounded(column: Any) -> bool:
     """Whether floats are so large that only their text can tell them from long ids."""
-    ends = pc.min_max(column).as_py().values() if column.type == pa.float64() else ()
-    return any(abs(end or 0) >= 1e15 for end in ends)
+    chunks = column.chunks if column.type == pa.float64() else ()
+    # NumPy does this several times faster than pyarrow's min_max().
+    return any((np.abs(chunk.to_numpy(zero_copy_only=False)) >= 1e15).any() for chunk in chunks)
 
 
 def _parse(source: Any, path: bytes) -> tuple[Any, str]:
@@ -243,13 +253,15 @@ def read(source: Any, path: bytes) -> Any:
     def convert(name: str) -> tuple[Any, set[str]]:
         """Each column of text is freed as soon as it has been converted."""
         column, columns[name] = columns[name], None
-        return _convert(column, delimiter) if column.type == pa.string() else (column, set())
+        return _convert(column, delimiter)
 
-    converted = dict(zip(columns, map_in_threads(convert, list(columns)), strict=True))
+    texts = [name for name in columns if columns[name].type == pa.string()]
+    converted = dict(zip(texts, map_in_threads(convert, texts), strict=True))
     markers = sorted(set().union(*(markers for _, markers in converted.values())))
+    columns |= {name: column for name, (column, _) in converted.items()}
     return pa.table(
         {
             name: _without(column, markers) if markers and column.type == pa.string() else column
-            for name, (column, _) in converted.items()
+            for name, column in columns.items()
         }
     )

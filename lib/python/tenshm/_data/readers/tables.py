@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from . import shards
 pa = need("pyarrow", "reading a table")
 
 _KINDS = {"parquet": "Parquet", "arrow": "Arrow", "text": "CSV"}
+_SMALL_SHARD_BYTES = 4 << 20
 
 
 def _read_arrow(source: Any) -> Any:
@@ -73,6 +77,23 @@ def _read(file: File) -> Any:
             return delimited.read(source, file.path)
 
 
+def _is_small_parquet(file: File) -> bool:
+    is_parquet = file.python_format == "parquet" and not file.compressed
+    return is_parquet and os.path.getsize(file.path) <= _SMALL_SHARD_BYTES
+
+
+def _read_each(files: list[File]) -> Generator[tuple[Any, int], None, None]:
+    """Give each file's table, and the private memory that it takes."""
+    if all(map(_is_small_parquet, files)):  # One such file is too little to keep the cores busy.
+        for table in map_in_threads(_read, files):
+            yield table, table.get_total_buffer_size()
+        return
+    for file in files:
+        before = pa.total_allocated_bytes()
+        # The size is 0 for a file that is only mapped.
+        yield _read(file), pa.total_allocated_bytes() - before
+
+
 def _move_to_disk(table: Any) -> Any:
     """Give the same table, in a mapping of a temporary file."""
     with explaining_no_room(), temporary_file() as file:
@@ -114,20 +135,20 @@ def _join(tables: list[Any]) -> Any:
 def add(contents: Contents, given: str | None, files: list[File], join_shards: bool) -> None:
     from .. import from_arrow
 
-    held = 0
+    held, each = 0, _read_each(files)
 
-    def read(file: File) -> Any:
+    def read(_: File) -> Any:
         """The dataset's size is known only after the last shard, so large ones wait in files."""
         nonlocal held
-        before = pa.total_allocated_bytes()
-        table = _read(file)
-        size = pa.total_allocated_bytes() - before  # It is 0 for a file that is only mapped.
+        table, size = next(each)
         if len(files) > 1 and size > 0 and held + size > IN_MEMORY_BYTES:
             return _move_to_disk(table)
         held += size
         return table
 
-    for tables in shards.group(files, read, lambda table: table.column_names, join_shards):
+    with contextlib.closing(each):
+        groups = shards.group(files, read, lambda table: table.column_names, join_shards)
+    for tables in groups:
         table = _join(tables) if len(tables) > 1 else tables[0]
         for name, column in zip(table.column_names, table.columns, strict=True):
             from_arrow.add(contents, shards.full_name(given, name, table.num_columns), column)
