@@ -207,8 +207,7 @@ def test_no_other_file_uses_a_private_name():
         for file, tree in trees.items()
         for name in foreign_names(tree, ours_in_torch if file in torch_files else ours)
     }
-    # The pool reads this one without importing tenshm.torch.
-    assert found <= {("_code/reducers.py", "_untyped_storage")}
+    assert not found
 
 
 @pytest.mark.parametrize(

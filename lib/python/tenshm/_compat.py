@@ -225,6 +225,23 @@ _NAMES = {
 }
 
 
+def fingerprint_of(dataset: Any) -> Any:
+    """What identifies the contents of a Hugging Face dataset."""
+    try:
+        return dataset._fingerprint
+    except AttributeError:
+        raise MissingName(
+            "this version of `datasets` has no _fingerprint, so once() cannot tell two datasets "
+            "apart; give it key=, or upgrade tenshm"
+        ) from None
+
+
+def untyped_storage_of(storage: Any) -> Any:
+    """This is here because the pool must not import tenshm.torch. The public way only warns."""
+    found = getattr(storage, "_untyped_storage", None)
+    return storage.untyped() if found is None else found
+
+
 def require(name: str) -> Any:
     """Give `_compat.name`. Call this to fail early if the use itself is on another thread."""
     return getattr(sys.modules[__name__], name)

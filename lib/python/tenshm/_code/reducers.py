@@ -13,6 +13,7 @@ import weakref
 from types import FunctionType
 from typing import Any
 
+from .. import _compat
 from .._data.arrays import is_instance
 from .names import CACHE, is_importable
 
@@ -82,7 +83,7 @@ def is_on_gpu(value: Any) -> bool:
 
 def is_shared_by_torch(value: Any) -> bool:
     if is_instance(value, "torch", "TypedStorage"):
-        value = value._untyped_storage  # using it directly would warn
+        value = _compat.untyped_storage_of(value)
     dense = is_instance(value, "torch", "Tensor") and value.layout == sys.modules["torch"].strided
     if dense or is_instance(value, "torch", "UntypedStorage"):
         return bool(value.device.type == "cpu" and value.is_shared())

@@ -30,7 +30,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _core
+from .. import _compat, _core
 from .arrays import is_instance
 from .contents import bytes_of
 
@@ -192,7 +192,7 @@ class _Digester:
         if is_instance(value, "polars", "DataFrame"):
             return self.all(str(value.schema), value.hash_rows().to_numpy())
         if is_instance(value, "datasets", "Dataset"):
-            return self.all(getattr(value, "_fingerprint", None))
+            return self.all(_compat.fingerprint_of(value))
         if isinstance(value, _core.Dataset):
             return self.all("dataset", value.id)
         if not isinstance(value, np.ndarray):
