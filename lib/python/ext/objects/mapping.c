@@ -145,7 +145,9 @@ PyObject *mapping_new(struct tenshm_dataset *dataset, const void *data, size_t s
     TSM_AUTO_FREE struct mapping *mapping = malloc(sizeof(*mapping));
     if (!mapping)
         return PyErr_NoMemory();
-    *mapping = (struct mapping){.original = data, .size = size, .clean_at = count_faults()};
+    /* Counting is a system call. Without PyTorch, a count of 0 only forces the first check. */
+    uint64_t faults = mappings_may_be_written() ? count_faults() : 0;
+    *mapping = (struct mapping){.original = data, .size = size, .clean_at = faults};
     int code = tenshm_dataset_map_private(dataset, data, size, (void **)&mapping->address);
     if (code < 0)
         return raise_code(code);
