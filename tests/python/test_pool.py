@@ -199,7 +199,8 @@ def test_retries_repeat_only_the_item_that_was_running_and_log_each_death(caplog
 def test_kills_at_random_moments_lose_and_repeat_nothing_unasked(retries):
     rng = random.Random(0)
     pids, runs = tenshm.Ring.create(patient=True), tenshm.Dict.create()
-    with Pool(3, lambda: pids.put(os.getpid()), retries=retries) as pool:
+    # Three deaths in a row in one rank's initializer would end the pool, so the kills are spread.
+    with Pool(6, lambda: pids.put(os.getpid()), retries=retries) as pool:
         results = pool.imap(lambda i: runs.add(i % 64) and -i, range(10_000))
         for _ in range(8):
             time.sleep(rng.random() / 50)

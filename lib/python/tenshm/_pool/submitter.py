@@ -404,7 +404,7 @@ class Guest(Submitter):
 
     def _explain(self, error: BaseException) -> BaseException:
         is_closed = isinstance(error, BrokenPipeError)
-        return WorkerDied("the pool has been closed") if is_closed else error
+        return CancelledError("the pool has been closed") if is_closed else error
 
     def _on_quiet(self) -> None:
         super()._on_quiet()
