@@ -194,7 +194,7 @@ START_TEST(newer_layout_is_refused)
     const char key[] = "\"tenshm.layout\":\"",
                *note = memmem(start, sizeof(start), key, strlen(key));
     off_t place = note ? note + strlen(key) - start : (off_t)offsetof(struct tsm_header, layout);
-    REQUIRE(pwrite(fd, &(char){(char)(start[place] + 1)}, 1, place) == 1);
+    REQUIRE(pwrite(fd, &(char){(char)(note ? '9' : start[place] + 1)}, 1, place) == 1);
     assert_refused_and_removable(&kinds[_i], EPROTO, "version of tenshm");
 }
 END_TEST
