@@ -1,10 +1,12 @@
 /* Starting the keeper, so that it is nobody's child and keeps nothing of its starter's open. */
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "core/error.h"
@@ -14,6 +16,10 @@
 #include "keeper/client.h"
 #include "keeper/socket.h"
 
+#ifndef SYS_close_range
+#define SYS_close_range 436 /* Linux 5.9 */
+#endif
+
 enum { STACK_SIZE = 256 * 1024 };
 
 struct keeper_launch {
@@ -22,11 +28,27 @@ struct keeper_launch {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     int error;
+    unsigned low_fd, high_fd; /* The two descriptors that the keeper gets. */
 };
+
+/*
+ * The copies of the starter's descriptors would outlast the start by a moment. If the starter were
+ * killed then, they would hold its objects, and a rerun would find their names taken. This does
+ * nothing before Linux 5.9, where the keeper closes them a little later.
+ */
+static void close_other_fds(unsigned low, unsigned high)
+{
+    if (low > 0)
+        syscall(SYS_close_range, 0, low - 1, 0);
+    if (high > low + 1)
+        syscall(SYS_close_range, low + 1, high - 1, 0);
+    syscall(SYS_close_range, high + 1, UINT_MAX, 0);
+}
 
 static int spawn_keeper(void *argument)
 {
     struct keeper_launch *launch = argument;
+    close_other_fds(launch->low_fd, launch->high_fd);
     pid_t keeper;
     launch->error = posix_spawn(&keeper, launch->path, &launch->actions, &launch->attributes,
                                 launch->arguments, (char *[]){NULL});
@@ -62,6 +84,8 @@ static int spawn_orphan(struct keeper_launch *launch)
 static void prepare_launch(struct keeper_launch *launch, int lock, int socket)
 {
     tsm_module_path("tenshm-keeper", launch->path);
+    launch->low_fd = (unsigned)(lock < socket ? lock : socket);
+    launch->high_fd = (unsigned)(lock < socket ? socket : lock);
     posix_spawn_file_actions_init(&launch->actions);
     posix_spawn_file_actions_adddup2(&launch->actions, lock, TSM_KEEPER_LOCK_FD);
     posix_spawn_file_actions_adddup2(&launch->actions, socket, TSM_KEEPER_SOCKET_FD);
