@@ -34,8 +34,8 @@ struct tsm_pool_command {
 };
 
 /*
- * Each packet to the owner. All come from the supervisor, except TSM_POOL_EXEC_FAILED, which a
- * spawned worker sends itself if it cannot run its program.
+ * Each packet to the owner. All come from the supervisor, except that a new worker says so itself
+ * if it cannot set itself up (TSM_POOL_FORK_FAILED) or run its program (TSM_POOL_EXEC_FAILED).
  */
 struct tsm_pool_report {
     enum { TSM_POOL_EVENT, TSM_POOL_ALL_ENDED, TSM_POOL_FORK_FAILED, TSM_POOL_EXEC_FAILED } kind;

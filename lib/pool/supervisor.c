@@ -52,6 +52,7 @@ struct supervisor {
     struct tsm_pool_config config;
     /* One entry for each rank, followed by entries for retired workers, of which some are free. */
     struct rank *ranks;
+    size_t capacity;
     unsigned entries;
     unsigned running;
     bool closing;    /* The owner wants no more reports. */
@@ -115,6 +116,8 @@ static void retire(struct supervisor *self, pid_t pid)
         to++;
     if (pid <= 0 || from == self->config.workers || to == self->config.workers + MAX_RETIRED)
         return;
+    if (!tsm_list_reserve(&self->ranks, &self->capacity, to + 1, sizeof(*self->ranks)))
+        return;
     self->entries = tsm_max(self->entries, to + 1);
     self->ranks[to] = self->ranks[from];
     self->ranks[from].pid = 0;
@@ -122,10 +125,19 @@ static void retire(struct supervisor *self, pid_t pid)
         self->ranks[from].start_at = self->ranks[from].changed_at + RESTART_DELAY;
 }
 
+/* Tell the owner why there will be no workers. This needs no memory, which may be what ran out. */
+static void report_failure(int socket, int error)
+{
+    struct tsm_pool_report report = {.kind = TSM_POOL_FORK_FAILED, .error = error};
+    send(socket, &report, sizeof(report), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
 static void queue_report(struct supervisor *self, struct tsm_pool_report report)
 {
-    if (!tsm_backlog_add(&self->backlog, report))
+    if (!tsm_backlog_add(&self->backlog, report)) {
+        report_failure(self->socket, ENOMEM);
         _exit(1);
+    }
 }
 
 /* Returns when to replace the worker that has just ended with `status`, or TSM_NEVER. */
@@ -218,12 +230,14 @@ static void handle_commands(struct supervisor *self)
     }
 }
 
-static void export_number(const char *name, unsigned value)
+static void export_number(const struct supervisor *self, const char *name, unsigned value)
 {
     char text[16];
     snprintf(text, sizeof(text), "%u", value);
-    if (setenv(name, text, 1) < 0)
+    if (setenv(name, text, 1) < 0) {
+        report_failure(self->socket, errno);
         _exit(1);
+    }
 }
 
 /*
@@ -251,8 +265,8 @@ static void become_worker(struct supervisor *self, unsigned index, const int kil
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != self->pid)
         _exit(1);
-    export_number("TENSHM_RANK", index);
-    export_number("TENSHM_WORKERS", self->config.workers);
+    export_number(self, "TENSHM_RANK", index);
+    export_number(self, "TENSHM_WORKERS", self->config.workers);
     sigaction(SIGCHLD, &self->worker_sigchld, NULL);
     close(tsm_take_fd(&child_ended));
     free(self->backlog.reports);
@@ -362,16 +376,11 @@ static int redirect_stdin(void)
     return 0;
 }
 
-int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank)
+static int set_up(struct supervisor *self)
 {
-    struct supervisor self = {.socket = socket, .pid = getpid(), .kill_at = TSM_NEVER};
-    if (recv(socket, &self.config, sizeof(self.config), MSG_DONTWAIT) != sizeof(self.config) ||
-        self.config.protocol != TSM_POOL_PROTOCOL)
-        return tsm_fail(EPROTO, "the pool's owner is gone, or uses another version of tenshm");
-    self.entries = self.config.workers;
-    TSM_AUTO_FREE struct rank *ranks = self.ranks =
-        calloc(self.entries + MAX_RETIRED, sizeof(*ranks));
-    if (!ranks)
+    self->capacity = self->entries = self->config.workers;
+    self->ranks = calloc(self->capacity, sizeof(*self->ranks));
+    if (!self->ranks)
         return tsm_fail_memory();
     TSM_TRY(redirect_stdin());
     child_ended = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -379,12 +388,26 @@ int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank)
         return tsm_fail_errno("cannot watch workers");
 
     /* Raise the limit on open files, because the supervisor needs one for each worker. */
-    getrlimit(RLIMIT_NOFILE, &self.worker_files);
-    rlim_t max_files = self.worker_files.rlim_max;
+    getrlimit(RLIMIT_NOFILE, &self->worker_files);
+    rlim_t max_files = self->worker_files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){max_files, max_files});
-    set_up_signals(&self);
-    *rank = supervise(&self, fork_worker ? fork_worker : fork);
+    set_up_signals(self);
     return 0;
+}
+
+int tsm_pool_supervise(int socket, int (*fork_worker)(void), unsigned *rank)
+{
+    struct supervisor self = {.socket = socket, .pid = getpid(), .kill_at = TSM_NEVER};
+    if (recv(socket, &self.config, sizeof(self.config), MSG_DONTWAIT) != sizeof(self.config) ||
+        self.config.protocol != TSM_POOL_PROTOCOL)
+        return tsm_fail(EPROTO, "the pool's owner is gone, or uses another version of tenshm");
+    int result = set_up(&self);
+    if (result < 0)
+        report_failure(socket, -result);
+    else
+        *rank = supervise(&self, fork_worker ? fork_worker : fork);
+    free(self.ranks);
+    return result;
 }
 
 int tsm_pool_inherit_socket(int *out)
