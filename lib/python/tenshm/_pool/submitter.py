@@ -187,7 +187,7 @@ class Submitter:
     def _send_all(
         self, job: Job, form: int, function: Parcel, chunks: Iterable[Any]
     ) -> Iterator[None]:
-        """Sends a task at each step."""
+        """Sends tasks, and pauses whenever there is no room for the next."""
         count = 0
         checked: Checked = {}
         try:
@@ -195,7 +195,8 @@ class Submitter:
                 self._send(job, count, form, function, arguments, checked)
                 count += 1
                 del arguments
-                yield
+                if self.failure or not self._has_room():
+                    yield
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 raise
@@ -218,7 +219,7 @@ class Submitter:
 
     def _feed_job(self, steps: Iterator[None]) -> bool:
         """Send while there is room. True once all is sent."""
-        return self._has_room() and all(self._has_room() and not self.failure for _ in steps)
+        return self._has_room() and next(steps, True) is True
 
     # Receiving
 

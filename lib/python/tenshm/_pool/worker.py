@@ -94,6 +94,8 @@ class Link:
     ) -> tuple[Callable[..., Any], Any]:
         """Give a task's function and arguments. admit() may refuse the globals that they need."""
         known = self._functions.get(key)
+        if known and not (known[0] or admit or form & PACKED):
+            return known[1], arguments
         message: Any = known or self.blobs[key]
         versions = arguments[0] | message[0] if form & PACKED else message[0]
         if admit:
@@ -166,7 +168,6 @@ class Worker:
         return _exceptions.describe(error, link.pack)
 
     def _seed(self) -> None:
-        """Each page that a new worker touches is copied, so this does no more than it must."""
         if (seed := self.settings.seed) is None:
             entropy = os.urandom(40)  # the fork has already seeded `random` so
         else:
@@ -203,9 +204,11 @@ class Worker:
 
     def run(self, rank: int) -> None:
         self.rank, self.pid = rank, os.getpid()
-        with contextlib.suppress(EOFError, BrokenPipeError, _core.PeerDied):
+        try:
             if self._initialize():
                 self.work()
+        except (EOFError, BrokenPipeError, _core.PeerDied):
+            return  # the pool has ended
 
     def work(self) -> None:
         limit, get, run = self.settings.max_tasks, self.tasks.get, self._run
@@ -261,23 +264,25 @@ def run_template(board_name: str, origin: Origin) -> NoReturn:
         sys.stdout.reconfigure(line_buffering=True)  # a worker may be killed at any time
     sentinel = os.eventfd(0)  # the parent of multiprocessing's process, which outlives it
     _compat.forget_exit_functions()
-    run_process = _compat.run_process
+    # Each page that a worker touches is copied, so what can be done for all of them is done here.
+    run_process, main_globals, fetch = _compat.run_process, names.main(), worker.owner.code.fetch
+    for rank, process in enumerate(origin.processes):
+        process.run = functools.partial(worker.run, rank)
     launch.flush()
     launch.trim_heap()
     gc.freeze()
 
     rank, status = _core.Workers.supervise(), 1
     try:
-        _compat.share_resource_tracker(False)
+        if origin.baseline:  # a spawned worker would have to import the tracker for this
+            _compat.share_resource_tracker(False)
         if origin.baseline and origin.questions and (rank := rank - 1) < 0:
             _answer_questions(origin.questions, worker.owner.blobs, origin.baseline.has_cuda)
             status = 0
         else:
             gc.enable()
-            names.main().setdefault("__getattr__", worker.owner.code.fetch)
-            process = origin.processes[rank]
-            process.run = functools.partial(worker.run, rank)
-            status = run_process(process, sentinel)
+            main_globals.setdefault("__getattr__", fetch)
+            status = run_process(origin.processes[rank], sentinel)
         leave_all()
         launch.flush()
     finally:
