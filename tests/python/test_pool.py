@@ -458,3 +458,87 @@ def test_ctrl_c_at_any_moment_leaves_no_process_and_no_hang(step):
         except ChildProcessError:
             pass
     """)
+
+
+def test_a_callback_that_exits_does_not_hang_the_pool():
+    run_script("""
+        pool = tenshm.Pool(1)
+        first = pool.apply_async(abs, (-1,), callback=sys.exit)
+        second = pool.submit(time.sleep, 60)
+        pool.close()
+        pool.join()
+        assert first.get(0) == 1 and second.cancelled()
+    """)
+
+
+@pytest.mark.parametrize("thread", ["_feed", "_collect"])
+def test_a_pool_that_cannot_start_a_thread_fails_its_calls(thread):
+    run_script(f"""
+        import threading
+        start, is_submitted = threading.Thread.start, threading.Event()
+
+        def start_unless_chosen(thread):
+            if thread.name.endswith({thread!r}):
+                is_submitted.wait()
+                raise RuntimeError("can't start new thread")
+            start(thread)
+
+        threading.Thread.start = start_unless_chosen
+        with tenshm.Pool(1) as pool:
+            result = pool.map_async(abs, [1, 2])
+            is_submitted.set()
+            try:
+                sys.exit(result.get(10))
+            except tenshm.WorkerDied as error:
+                assert "can't start new thread" in str(error)
+    """)
+
+
+def test_signals_to_workers_do_not_reach_the_owners_event_loop():
+    run_script("""
+        import asyncio
+
+        async def main():
+            loop, seen = asyncio.get_running_loop(), asyncio.Queue()
+            for number in signal.SIGTERM, signal.SIGUSR1:
+                loop.add_signal_handler(number, seen.put_nowait, number)
+            with tenshm.Pool(1) as pool:
+                pool.apply(signal.raise_signal, (signal.SIGTERM,))
+            signal.raise_signal(signal.SIGUSR1)
+            assert await seen.get() == signal.SIGUSR1
+
+        asyncio.run(main())
+    """)
+
+
+def test_spawned_workers_import_nothing_as_they_start():
+    with Pool(1, preload=[]) as pool:
+        modules = pool.apply(eval, ("list(__import__('sys').modules)",))
+    assert "multiprocessing.resource_tracker" not in modules
+
+
+def test_threads_that_make_pools_at_once_leave_the_garbage_collector_on():
+    run_script("""
+        import gc, threading
+        first_forks, second_has_looked = threading.Event(), threading.Event()
+        flush, pid = sys.stdout.flush, os.getpid()
+
+        def hold_the_first():
+            if os.getpid() == pid and threading.current_thread() is first:
+                first_forks.set()
+                second_has_looked.wait()
+
+        def hold_the_second():
+            if os.getpid() == pid and threading.current_thread() is not first:
+                second_has_looked.set()
+                first.join()
+            flush()
+
+        first = threading.Thread(target=lambda: tenshm.Pool(1).terminate())
+        os.register_at_fork(before=hold_the_first)
+        sys.stdout.flush = hold_the_second
+        first.start()
+        first_forks.wait()
+        tenshm.Pool(1).terminate()
+        assert gc.isenabled()
+    """)

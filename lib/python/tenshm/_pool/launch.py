@@ -138,7 +138,9 @@ def fork(count: int, main: Callable[[], object], first: Callable[[], object]) ->
     """Run first() and main() in a copy of this process, whose garbage collector is left off."""
 
     def run() -> None:
+        gc.disable()
         first()
+        signal.set_wakeup_fd(-1)  # or the owner's event loop would get the workers' signals
         gc.freeze()  # so that no worker finalizes what it inherited, or copies its pages to look
         _renew_locks()
         if limits := _thread_limits():
@@ -154,7 +156,8 @@ def fork(count: int, main: Callable[[], object], first: Callable[[], object]) ->
     _call_in(libraries, "libgomp", ["omp_pause_resource_all"], _OMP_PAUSE_SOFT)
     flush()
     try:
-        gc.disable()
+        if was_collecting:  # otherwise another thread may be here, and about to turn it on again
+            gc.disable()
         _compat.share_resource_tracker(True)
         return _core.Workers.fork(count, run, _other_threads())
     finally:

@@ -98,8 +98,16 @@ class Owner(Submitter):
                 problem = WorkerDied(f"the pool has no workers: {error.strerror}")
                 pack = functools.partial(pack_result, carrier=self.replies.name)
                 self.replies.put((0, protocol.BROKEN, _exceptions.describe(problem, pack)))
+        except RuntimeError as error:
+            self._break(WorkerDied(f"the pool did not start: {error}; see ulimit -u and ulimit -v"))
         finally:
             self._stop()
+
+    def _collect(self) -> None:
+        try:
+            super()._collect()
+        finally:  # a callback may have ended this thread, as by sys.exit()
+            self._request_stop()
 
     def _watch(self) -> None:
         """Returns when it is time to kill the workers, and raises if they have all ended."""
