@@ -542,3 +542,13 @@ def test_threads_that_make_pools_at_once_leave_the_garbage_collector_on():
         tenshm.Pool(1).terminate()
         assert gc.isenabled()
     """)
+
+
+def test_a_broken_pools_error_does_not_gather_the_frames_of_every_call():
+    with Pool(1, initializer=fail_on_three, initargs=(3,)) as pool:
+        depths = []
+        for _ in range(20):
+            with pytest.raises(KeyError) as caught:
+                pool.apply(abs, (1,))
+            depths.append(len(caught.traceback))
+    assert max(depths) < 10

@@ -98,14 +98,14 @@ class Submitter:
             form |= protocol.STATELESS if parcel else 0
             parcel = parcel or self.code.store(function)
         except Exception as error:
-            return job._abort(self.failure or error)
+            return self._abort(job) if self.failure else job._abort(error)
         if is_single and not self._backlog and self._has_room():
             (arguments,) = chunks
             return self._send(job, 0, form, parcel, arguments, None)
         self._backlog.append((job, self._send_all(job, form, parcel, chunks)))
         self._wake_feeder()
         if self.failure:
-            job._abort(self.failure)
+            self._abort(job)
 
     def _resolve_call(self, function: Callable[..., Any], arguments: Any) -> tuple[Parcel, Any]:
         """For a single task, a callable that has state travels among the arguments."""
@@ -156,7 +156,7 @@ class Submitter:
             if not isinstance(error, Exception):
                 raise
             if self.failure:
-                job._abort(self.failure)
+                self._abort(job)
             else:
                 job._fail(index, self._explain(error))
         else:
@@ -330,6 +330,11 @@ class Submitter:
     def _is_idle(self) -> bool:
         return not self._backlog and not self._sent
 
+    def _abort(self, job: Job) -> None:
+        """All jobs share one exception, whose traceback would grow each time that it is raised."""
+        assert self.failure
+        job._abort(self.failure.with_traceback(None))
+
     def _break(self, error: BaseException) -> None:
         """Fail every job, now and later."""
         self.failure = self.failure or error
@@ -338,7 +343,7 @@ class Submitter:
         self._sent.clear()
         self._backlog.clear()
         for job in {id(job): job for job in jobs}.values():
-            job._abort(self.failure)
+            self._abort(job)
         self._wakeups.put(None)
 
     def _release(self) -> None:
