@@ -35,6 +35,31 @@ def test_initializer_and_tasks_share_the_workers_globals(run):
     assert run(code) == "('loaded!', 1)\n('loaded!', 2)\n"
 
 
+def test_members_that_a_worker_assigned_outlast_the_callers_changes(run):
+    run("""
+        import threading, types
+        class Holder:
+            model, epoch = None, 0
+        holder, space, local = Holder(), types.SimpleNamespace(), threading.local()
+        state = {"inner": {}, "cache": {"old": 0}}
+        def load():
+            Holder.model, holder.own, space.own, task.own, local.own = range(5)
+            state["lock"], state["inner"]["own"], state["cache"]["own"] = threading.Lock(), 5, 6
+        def task():
+            own = Holder.model, holder.own, space.own, task.own, local.own, state["inner"]["own"]
+            epochs = {Holder.epoch, holder.epoch, space.epoch, task.epoch, state["epoch"]}
+            return own, state["lock"].locked(), epochs
+        with Pool(1, load) as pool:
+            for epoch in 1, 2:
+                Holder.epoch = holder.epoch = space.epoch = task.epoch = state["epoch"] = epoch
+                assert pool.apply(task) == (tuple(range(6)), False, {epoch})
+            holder, state["inner"] = Holder(), {"new": 1}
+            state["cache"].clear()
+            fresh = pool.apply(lambda: (vars(holder), state["inner"], state["cache"]))
+            assert fresh == ({}, {"new": 1}, {}), fresh
+    """)
+
+
 def test_workers_see_new_code_and_changed_globals(run):
     code = """
         class Config:

@@ -29,7 +29,7 @@ from .reducers import (
     is_on_gpu,
     is_shared_by_torch,
     reduce_decoration,
-    reduce_lock,
+    reduce_threading,
     with_sendable_annotations,
 )
 
@@ -189,7 +189,7 @@ class _GlobalsPickler(_CodePickler):
         if self.refuses_gpu and is_on_gpu(value):
             raise pickle.PicklingError("it holds a tensor on a GPU, which they cannot use")
         reduced = reduce_dataset_view(value) or reduce_file_view(value, self.contents)
-        return reduced or reduce_lock(value) or super().reducer_override(value)
+        return reduced or reduce_threading(value) or super().reducer_override(value)
 
 
 class _ImportsPickler(_GlobalsPickler):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from .._channels.dict import Dict
 from .._channels.pickling import Packed
 from . import names
+from .members import BoundHolders
 
 # For each global that is needed, the key of its blob. INHERITED is its value at the fork.
 Versions = dict[str, int]
@@ -50,7 +51,14 @@ class CodeReceiver:
         self._inherited = namespace.copy()  # which also keeps them from being finalized here
         self._bound = namespace.copy()
         self._versions: Versions = {}
+        self._holders: dict[str, BoundHolders] = {}
         self._never_finalized: list[Any] = []
+
+    def watch_inherited(self) -> None:
+        """Call this before running code that has not come in a message, and may assign members."""
+        for name, value in self._inherited.items():
+            if not name.startswith("__"):
+                self._holders[name] = BoundHolders(value, None)
 
     def update(self, versions: Versions) -> None:
         """Bind these versions, but leave alone the globals that this process has assigned."""
@@ -59,15 +67,29 @@ class CodeReceiver:
         # A blob refers only to the blobs before it.
         changes = sorted((key, name) for name, key in versions.items() - self._versions.items())
         for key, group in itertools.groupby(changes, lambda change: change[0]):
-            values = self._inherited
-            if key != INHERITED:
-                values, finalizable = self.load(self._blobs[key], has_imports=True)
-                self._never_finalized += finalizable
-            for _, name in group:
-                old = self._bound.get(name, _MISSING)
-                if name in values and self.namespace.get(name, old) is old:
-                    self.namespace[name] = self._bound[name] = values[name]
-                self._versions[name] = key
+            self._bind(key, [name for _, name in group])
+
+    def _bind(self, key: int, group: list[str]) -> None:
+        if key == INHERITED:  # those that have been watched since the fork are as they should be
+            watched = {x: key for x in group if x in self._holders and x not in self._versions}
+            self._versions |= watched
+            group = [name for name in group if name not in watched]
+        # This comes first, since loading a class changes the one that is here.
+        assigned = {x: self._holders[x].assignments() for x in group if x in self._holders}
+        values, identities = self._inherited, {}
+        if key != INHERITED:
+            values, finalizable, identities = self.load(self._blobs[key], has_imports=True)
+            self._never_finalized += finalizable
+        for name in group:
+            old = self._bound.get(name, _MISSING)
+            if name in values and self.namespace.get(name, old) is old:
+                self.namespace[name] = self._bound[name] = values[name]
+                self._holders[name] = BoundHolders(values[name], identities.get(name))
+            else:
+                assigned.pop(name, None)
+            self._versions[name] = key
+        for name, assignments in assigned.items():
+            self._holders[name].assign(assignments)
 
     def load(self, packed: Packed, has_imports: bool = False) -> Any:
         _loading.receiver = self

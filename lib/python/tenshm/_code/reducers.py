@@ -51,8 +51,10 @@ def reduce_decoration(value: Any) -> Any:
     return None
 
 
-def reduce_lock(value: Any) -> Any:
-    """A lock among threads becomes a new one, as it would if the receiver ran __main__."""
+def reduce_threading(value: Any) -> Any:
+    """A lock among threads, or their local data, is made anew, as if the receiver ran __main__."""
+    if type(value) is threading.local:
+        return threading.local, ()
     make = _LOCKS.get(type(value))
     return make and (_new_lock, (make is threading.RLock,))
 

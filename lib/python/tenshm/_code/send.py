@@ -17,6 +17,7 @@ from .. import _core
 from .._channels.dict import Dict
 from .._channels.pickling import Packed
 from . import names
+from .members import SentHolders
 from .names import CODE, CONSTANT, Place
 from .picklers import Contents, pack_code, pack_plain
 from .receive import INHERITED, Message
@@ -95,10 +96,11 @@ class Parcel:
 class _Global:
     """One version of a global: of __main__, or of an imported module, which is only watched."""
 
-    def __init__(self, place: Place, skips_gpu: bool) -> None:
+    def __init__(self, place: Place, skips_gpu: bool, before: _Global | None = None) -> None:
         self.place, self.name, self.members = place, place[1], names.globals_of(place[0])
         self.value = self.members.get(self.name, _MISSING)
         self.snapshot = Snapshot(None if self.value is _MISSING else self.value, place, skips_gpu)
+        self.holders: SentHolders = SentHolders(self.value, before.holders if before else None)
         self.is_constant = self.value is _MISSING or type(self.value) in CONSTANT
         self.definitions = set(self.snapshot.definitions)  # which must be loaded before it
         self.sharers: set[str] = set()  # the globals that have an object in common with it
@@ -267,7 +269,7 @@ class CodeSender:
         return zip(globals_, self._baseline.digests([x.place for x in globals_]), strict=True)
 
     def _examine(self, name: str) -> _Global:
-        new = _Global(("__main__", name), self._skips_gpu)
+        new = _Global(("__main__", name), self._skips_gpu, self._globals.get(name))
         if name in self._globals:
             self._forget_parcels()
         for other in self._globals.values():
@@ -336,7 +338,7 @@ class CodeSender:
         finalizable = [x for x in objects if type(getattr(type(x), "__del__", 0)) is FunctionType]
         try:
             packed, contents = pack_code(
-                (values, finalizable),
+                (values, finalizable, {x.name: x.holders.identities for x in group}),
                 self._blobs.name,
                 defines=values,
                 inherited=self._baseline.classes if self._baseline else (),

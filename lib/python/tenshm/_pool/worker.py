@@ -152,6 +152,8 @@ class Worker:
         self.settings: protocol.Settings = board[protocol.SETTINGS]
         self.tasks = Queue.open(self.settings.tasks)
         self.owner = Link(self.settings.owner.blobs, names.main(), origin.baseline)
+        if origin.baseline and origin.initialize:
+            self.owner.code.watch_inherited()
         self.rank = self.pid = 0
         # For each rank, how many workers have started, and how many in a row died as they did.
         self._starts, self._failures = (
