@@ -39,7 +39,8 @@ static inline uint64_t tsm_list_rows(const struct tenshm_batch *batch, enum tsm_
  */
 static inline bool tsm_has_large_pieces(const struct tsm_scattered_rows *rows, uint64_t row_bytes)
 {
-    return rows->ends[rows->count - 1] * row_bytes >= (uint64_t)rows->count * 128 * 1024;
+    return rows->count > 0 &&
+           rows->ends[rows->count - 1] * row_bytes >= (uint64_t)rows->count * 128 * 1024;
 }
 
 /* Copy between the pieces in the clients' memory and the joined rows in device memory. */

@@ -102,7 +102,7 @@ static int call_blocking(struct tenshm_client *client, int number, double timeou
     struct tenshm_array input = vector_of("x", TENSHM_I32, 1, &number);
     struct tenshm_answer answer;
     int code = tenshm_client_send(client, &input, 1, WAIT_SECONDS);
-    if (code == 0)
+    if (code >= 0)
         code = tenshm_client_receive(client, timeout, &answer);
     return code < 0 ? code : *(int *)answer.arrays->data;
 }
