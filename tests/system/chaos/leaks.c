@@ -32,7 +32,7 @@ static const struct {
     uint64_t short_slack, long_slack;
 } gauges[GAUGES] = {
     {"descriptors", 12, 4},
-    {"mappings", 24, 12},
+    {"mappings", 96, 48}, /* Each spare client slot has four, and lasts for a while. */
     {"of channels", 6, 0},
     {"private KiB", 6 << 10, 1 << 10},
     {"GPU KiB", 16 << 10, 16 << 10},
