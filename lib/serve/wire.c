@@ -38,6 +38,12 @@ void tsm_server_detach(struct tsm_segment *segment, struct tsm_server_shared **s
     tsm_segment_close(segment);
 }
 
+bool tsm_server_is_alive(const struct tsm_segment *segment, const struct tsm_server_shared *shared)
+{
+    return atomic_load(&shared->phase) < TSM_CLOSED &&
+           tsm_member_is_alive(segment, shared->member_id);
+}
+
 bool tsm_server_is_serving(const struct tsm_segment *segment,
                            const struct tsm_server_shared *shared)
 {

@@ -246,6 +246,9 @@ int tsm_server_attach(const struct tsm_name *name, int64_t deadline, struct tsm_
                       struct tsm_server_shared **out);
 void tsm_server_detach(struct tsm_segment *segment, struct tsm_server_shared **shared);
 
+/* Whether the server may still answer: it has not ended, and its process is alive. */
+bool tsm_server_is_alive(const struct tsm_segment *segment, const struct tsm_server_shared *shared);
+
 /* Whether the server's process is alive, and the server takes new calls. */
 bool tsm_server_is_serving(const struct tsm_segment *segment,
                            const struct tsm_server_shared *shared);

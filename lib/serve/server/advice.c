@@ -25,9 +25,16 @@ static void set(_Atomic uint32_t *advice, uint32_t value)
         atomic_store_explicit(advice, value, memory_order_relaxed);
 }
 
+/* Whether there are so many clients that some must share the server's core. */
+static bool is_crowded(const struct tenshm_server *server)
+{
+    return server->connections.count >= server->cores;
+}
+
 /*
- * At such a rate most yields are plainly quick. The few clients that took a slow one as a reason to
- * sleep would slow the server down by their wakes, and so make more yields slow.
+ * If the server answers faster than it could wake its clients, most yields must be quick. The few
+ * clients that took a slow one as a reason to sleep would slow the server down by their wakes, and
+ * so make more yields slow.
  */
 static void check_rate(struct tenshm_server *server, int64_t now)
 {
@@ -35,8 +42,8 @@ static void check_rate(struct tenshm_server *server, int64_t now)
     if (elapsed < RATE_WINDOW)
         return;
     uint64_t answers = server->connections.answers - server->answers_then;
-    set(&server->shared->cannot_wake, server->connections.count >= server->cores &&
-                                          answers > (uint64_t)(elapsed / QUICKEST_WAKE));
+    set(&server->shared->cannot_wake,
+        is_crowded(server) && answers > (uint64_t)(elapsed / QUICKEST_WAKE));
     server->rate_since = now;
     server->answers_then = server->connections.answers;
 }
@@ -58,7 +65,6 @@ void tsm_server_advise(struct tenshm_server *server, const struct tenshm_batch *
     set(&server->shared->spin_ns,
         should_sleep ? 0 : CLIENT_SPIN_NS + SPIN_NS_PER_CLIENT * server->connections.count);
     check_rate(server, now);
-    bool is_crowded = server->connections.count >= server->cores;
-    set(&server->shared->crowded_core, is_crowded ? (uint32_t)sched_getcpu() + 1 : 0);
+    set(&server->shared->crowded_core, is_crowded(server) ? (uint32_t)sched_getcpu() + 1 : 0);
     set(&server->shared->wake_early, !short_of_cores && server->pacer.batch_time < LONG_BATCH);
 }

@@ -52,7 +52,7 @@ static void add_others(struct tenshm_batch *batch, uint64_t max_requests,
          connection = next) {
         next = neighbour(connection, older);
         if (!can_join(batch, connection)) {
-            if (batch->connections->queue.keeps_order)
+            if (batch->connections->queue.is_stateful)
                 return;
         } else if (tsm_queue_take(batch->connections, connection)) {
             add_piece(batch, connection, connection->rows);

@@ -233,7 +233,7 @@ void tsm_connections_read_pending(struct tsm_connections *connections)
     read_pending_once(connections);
     /* One pass may see a call and miss an earlier one. None is missing once a pass finds nothing.
      */
-    for (unsigned pass = 0; connections->queue.keeps_order && pass < MAX_ORDERING_PASSES &&
+    for (unsigned pass = 0; connections->queue.is_stateful && pass < MAX_ORDERING_PASSES &&
                             tsm_connections_have_pending(connections);
          pass++)
         read_pending_once(connections);

@@ -38,7 +38,7 @@ struct tsm_connection {
 struct tsm_request_queue {
     TAILQ_HEAD(tsm_request_list, tsm_connection) list;
     uint64_t count, rows;
-    bool keeps_order; /* Requests begin strictly in the order in which they were sent. */
+    bool is_stateful; /* Requests then begin in the order in which they were sent, and only once. */
     struct tsm_overload overload;
 };
 

@@ -58,7 +58,7 @@ static void start_batch(struct tenshm_server *server, struct tenshm_batch *batch
     tsm_fault_point("server.begun");
     int code = tsm_batch_start(batch);
     /* An engine with state may have applied some of the requests, so it never gets them again. */
-    if (code < 0 && batch->count > 1 && !server->connections.queue.keeps_order) {
+    if (code < 0 && batch->count > 1 && !server->connections.queue.is_stateful) {
         tsm_batch_put_back(batch);
         set_busy(server, server->running > 0, tsm_now());
     } else if (code < 0 || !server->engine.poll) {

@@ -18,7 +18,7 @@ void tsm_queue_add_first(struct tsm_request_queue *queue, struct tsm_connection 
 void tsm_queue_add(struct tsm_request_queue *queue, struct tsm_connection *connection)
 {
     struct tsm_connection *before = TAILQ_LAST(&queue->list, tsm_request_list);
-    while (queue->keeps_order && before && before->sent_at > connection->sent_at)
+    while (queue->is_stateful && before && before->sent_at > connection->sent_at)
         before = TAILQ_PREV(before, tsm_request_list, in_queue);
     if (before)
         TAILQ_INSERT_AFTER(&queue->list, before, connection, in_queue);
@@ -100,7 +100,7 @@ struct tsm_connection *tsm_queue_choose(struct tsm_request_queue *queue, int64_t
 {
     struct tsm_connection *oldest = TAILQ_FIRST(&queue->list);
     int64_t too_old = tsm_overload_too_old(&queue->overload, batch_time, now);
-    if (oldest->sent_at >= too_old || queue->keeps_order || oldest->has_begun)
+    if (oldest->sent_at >= too_old || queue->is_stateful || oldest->has_begun)
         return oldest;
     struct tsm_connection *chosen = TAILQ_LAST(&queue->list, tsm_request_list), *older;
     while ((older = TAILQ_PREV(chosen, tsm_request_list, in_queue)) && older->sent_at > too_old)

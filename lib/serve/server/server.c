@@ -59,7 +59,7 @@ static void init_connections(struct tenshm_server *server, bool stateful)
     connections->regions = (struct tsm_regions){
         .segment = &server->segment, .shared = server->shared, .device = server->engine.device};
     TAILQ_INIT(&connections->queue.list);
-    connections->queue.keeps_order = stateful;
+    connections->queue.is_stateful = stateful;
 }
 
 static int open_for_clients(struct tenshm_server *server, const char *text,

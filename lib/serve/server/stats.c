@@ -3,7 +3,6 @@
 
 #include "core/error.h"
 #include "core/list.h"
-#include "core/segment/member.h"
 #include "serve/wire.h"
 
 static double seconds_since(int64_t time, int64_t now)
@@ -57,7 +56,7 @@ int tenshm_server_stats(const char *name, struct tenshm_server_stats *out)
         .batches = counters->batches,
         .version = counters->version,
         .pid = shared->pid,
-        .alive = shared->phase < TSM_CLOSED && tsm_member_is_alive(&segment, shared->member_id),
+        .alive = tsm_server_is_alive(&segment, shared),
         .timeouts = counters->timeouts,
         .cancelled = counters->cancelled,
         .refused = counters->refused,

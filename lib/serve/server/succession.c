@@ -9,8 +9,7 @@ void tsm_predecessor_find(struct tsm_other_server *old, const struct tsm_name *n
     if (tsm_server_attach(name, 0, &old->segment, &old->shared) < 0)
         return;
     /* The clients of a dead server still hold its segment, so nothing else would free the name. */
-    if (old->shared->phase >= TSM_CLOSED ||
-        !tsm_member_is_alive(&old->segment, old->shared->member_id))
+    if (!tsm_server_is_alive(&old->segment, old->shared))
         tsm_remove_name(name, old->segment.id, NULL);
 }
 
